@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use collsynth_formats::topology::{self, Options};
 use collsynth_model::{Collective, Kind, Request};
 use collsynth_proto::v1;
+use collsynth_proto::v1::cache_client::CacheClient;
 use collsynth_proto::v1::planner_client::PlannerClient;
 use futures::future::try_join_all;
 use itertools::Itertools;
@@ -21,8 +22,9 @@ use postgres::Postgres;
 const CALLERS: usize = 32;
 const CONNECTIONS: usize = 4;
 /// The two servers take turns, so that both meet the same moods of the machine.
-const TURNS: usize = 5;
-const TURN: Duration = Duration::from_secs(3);
+const TURNS: usize = 4;
+/// As long as our server waits between its writes of the counts of hits.
+const TURN: Duration = Duration::from_secs(10);
 const SIZES: usize = 25;
 
 type Calls = Vec<v1::RequestPlanRequest>;
@@ -133,9 +135,9 @@ fn pgbench(postgres: &Postgres, entries: usize) -> Result<f64> {
 }
 
 /// Calls a second, and the 99th percentile in milliseconds.
-fn summary(mut latencies: Vec<Duration>) -> (f64, f64) {
+fn summary(mut latencies: Vec<Duration>, after_turns: Duration) -> (f64, f64) {
     latencies.sort();
-    let rate = latencies.len() as f64 / (TURNS as f64 * TURN.as_secs_f64());
+    let rate = latencies.len() as f64 / (TURN * TURNS as u32 + after_turns).as_secs_f64();
     (rate, latencies[latencies.len() * 99 / 100].as_secs_f64() * 1e3)
 }
 
@@ -172,6 +174,7 @@ async fn compare(collsynth: &str, soak: Duration) -> Result<()> {
     let bare = Server::start(Command::new(std::env::current_exe()?).args(["bare", &postgres.url]))?;
     let (keys, calls): (Vec<_>, Calls) = distinct_requests(100_000)?.into_iter().unzip();
     let mut client = PlannerClient::connect(ours.url.clone()).await?;
+    let mut cache = CacheClient::connect(ours.url.clone()).await?;
     client.request_plan(calls[0].clone()).await?;
 
     println!(
@@ -186,14 +189,18 @@ async fn compare(collsynth: &str, soak: Duration) -> Result<()> {
         for batch in our_calls.chunks(1000) {
             client.request_plans(v1::RequestPlansRequest { requests: batch.to_vec() }).await?;
         }
-        let (mut hits, mut reads) = (Vec::new(), Vec::new());
+        cache.list_entries(v1::ListEntriesRequest::default()).await?;
+        let (mut hits, mut reads, mut counting) = (Vec::new(), Vec::new(), Duration::ZERO);
         for _ in 0..TURNS {
             hits.extend(ours.load(&our_calls, TURN).await?);
-            // Meanwhile our server writes its last counts of hits.
-            tokio::time::sleep(TURN / 2).await;
+            // This call writes the counts that are left, which is our server's work too.
+            let began = Instant::now();
+            cache.list_entries(v1::ListEntriesRequest::default()).await?;
+            counting += began.elapsed();
             reads.extend(bare.load(&bare_calls, TURN).await?);
         }
-        let ((rate, p99), (bare_rate, bare_p99)) = (summary(hits), summary(reads));
+        let ((rate, p99), (bare_rate, bare_p99)) =
+            (summary(hits, counting), summary(reads, Duration::ZERO));
         println!(
             "| {entries} | {rate:.0} | {bare_rate:.0} | {:.0}% | {p99:.1} ms | {bare_p99:.1} ms | {:.0} |",
             100.0 * rate / bare_rate,

@@ -1,5 +1,9 @@
 //! The `collsynth` command: arguments and printing only.
 
+// Unlike the standard macros of these names, they go on quietly when the reader has left.
+#[macro_use(print, println)]
+extern crate anstream;
+
 mod exact;
 mod examples;
 mod failure;
@@ -14,7 +18,6 @@ mod topology;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use nix::sys::signal::{SigHandler, Signal, signal};
 
 /// Finds, proves and caches plans for GPU collectives.
 #[derive(Parser)]
@@ -54,11 +57,6 @@ fn command() -> clap::Command {
 fn main() -> ExitCode {
     let arguments = Arguments::from_arg_matches(&command().get_matches());
     let Arguments { json, command } = arguments.unwrap_or_else(|error| error.exit());
-    if !matches!(command, Command::Service(_)) {
-        // So that `collsynth show plan | head` ends quietly. A server must outlive a closed pipe.
-        // SAFETY: this installs the default action, not a handler of ours.
-        unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }.expect("SIGPIPE is a valid signal");
-    }
     failure::finish(match command {
         Command::Plan(arguments) => plan::run(&arguments, json),
         Command::Exact(command) => exact::run(command, json),
@@ -67,12 +65,9 @@ fn main() -> ExitCode {
         Command::Predict(command) => predict::run(command, json),
         Command::Profile(arguments) => profile::run(&arguments, json),
         Command::Completions { shell } => {
-            clap_complete::generate(
-                shell,
-                &mut Arguments::command(),
-                "collsynth",
-                &mut std::io::stdout(),
-            );
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "collsynth", &mut script);
+            print!("{}", String::from_utf8_lossy(&script));
             Ok(failure::Answer::Done)
         }
         Command::Service(command) => service::run(command, json),

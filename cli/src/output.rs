@@ -1,6 +1,6 @@
 //! What the commands print with: tables, JSON, times, progress and files.
 
-use std::io::Write;
+use std::io::{self, BufWriter, Stdout, Write};
 use std::path::Path;
 use std::time::Duration;
 
@@ -59,9 +59,23 @@ pub fn spinner(message: String) -> ProgressBar {
     bar
 }
 
+/// For long output. A reader that leaves early, such as `head`, is no error.
+pub fn write_stdout(
+    write: impl FnOnce(&mut BufWriter<Stdout>) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}
+
 /// Writes the file that `-o` names, where `-` is stdout.
 pub fn write_file(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
-    let written =
-        if path == "-" { std::io::stdout().write_all(bytes) } else { std::fs::write(path, bytes) };
+    let written = if path == "-" {
+        write_stdout(|out| out.write_all(bytes))
+    } else {
+        std::fs::write(path, bytes)
+    };
     written.with_context(|| format!("cannot write {}", path.display())).bad_input()
 }

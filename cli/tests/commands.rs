@@ -178,3 +178,20 @@ fn a_job_is_recorded_through_the_plugin() {
     assert_eq!(folder.json("profile kept", 0), live);
     assert!(folder.run("profile -- true", 3).1.contains("recorded nothing"));
 }
+
+#[test]
+fn a_reader_that_has_left_changes_neither_the_status_nor_stderr() {
+    let folder = Folder::with(&[]);
+    folder.run("plan allgather -t ring:4 -s 1M --budget 0s -o plan", 0);
+    for arguments in
+        ["topology ring:4", "show plan", "export plan --format msccl-json -o -", "completions bash"]
+    {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = Command::new(env!("CARGO_BIN_EXE_collsynth"));
+        let command = command.args(arguments.split(' ')).current_dir(&folder.0).stdout(writer);
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{arguments}: {output:?}");
+        assert_eq!(String::from_utf8(output.stderr).unwrap(), folder.run(arguments, 0).1);
+    }
+}

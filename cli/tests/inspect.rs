@@ -125,7 +125,7 @@ fn what_cannot_be_read_is_bad_input() {
         ("check cut.plan", "cut.plan: the plan file is cut off"),
         ("show cut.xml", "cut.xml: line 5: the file is cut off"),
         ("check empty", "not a plan file, MSCCL XML or msccl-tools algorithm JSON"),
-        ("check binary", "nor UTF-8 text"),
+        ("check binary", "not a plan file, MSCCL XML or"),
         ("check plan --collective allreduce", "--collective does not fit"),
         ("check pair.xml --root 2", "root 2 is out of range"),
         ("show pair.xml --rank 2", "--rank 2 is out of range"),

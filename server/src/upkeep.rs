@@ -14,6 +14,8 @@ use crate::Shared;
 use crate::access::Gate;
 
 const TICK: Duration = Duration::from_secs(1);
+/// Each write rewrites the row of every entry that was hit, however often it was.
+const USAGE_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(60);
 
 impl Shared {
@@ -46,10 +48,17 @@ impl Shared {
                 }
                 self.changes.forget_unwatched();
                 if is_ready {
-                    self.record_usage().await;
                     // A failure is mended at the next tick.
                     _ = self.store.release_jobs().await;
                     _ = self.store.fail_runs_of_silent_nodes().await;
+                }
+            }
+        };
+        let count = async {
+            loop {
+                sleep((retention / 4).clamp(TICK, USAGE_PAUSE)).await;
+                if self.is_ready() {
+                    self.record_usage().await;
                 }
             }
         };
@@ -63,7 +72,7 @@ impl Shared {
                 }
             }
         };
-        tokio::join!(self.changes.listen(&self.store), check_in, sweep);
+        tokio::join!(self.changes.listen(&self.store), check_in, count, sweep);
     }
 
     pub fn usage(&self) -> MutexGuard<'_, Usage> {

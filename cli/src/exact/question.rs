@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
+use collsynth_formats::input::{MAX_FILE_BYTES, read_text};
 use collsynth_formats::msccl_json::{multi_root, read_collective};
 use collsynth_model::{Collective, Kind, Rank, Request};
 use collsynth_synthesize::exact::{Search, Solver, Task};
@@ -91,7 +92,8 @@ impl Question {
         if !self.root.is_empty() {
             bail!("--root does not go with a collective file, which names its own ranks");
         }
-        let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
+        let text =
+            read_text(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {path}"))?;
         read_collective(&text).with_context(|| path.clone())
     }
 }

@@ -1,6 +1,5 @@
 //! `show`: what a program does, and how fast it is predicted to be.
 
-use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
@@ -16,7 +15,7 @@ use super::summary::{
     print_facts, print_plan_summary, time_facts,
 };
 use crate::failure::{Answer, Blame, Failure, Outcome};
-use crate::output::{print_json, write_file};
+use crate::output::{print_json, write_file, write_stdout};
 use crate::topology::OptionalTopology;
 
 #[derive(clap::Args)]
@@ -50,10 +49,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     };
     let program = source.programs()[0];
     let ranks = arguments.listed_ranks(program.ranks.len())?;
-    let list = || {
-        let mut out = BufWriter::new(io::stdout().lock());
-        write_listing(&mut out, program, &ranks).and_then(|()| out.flush()).could_not_finish()
-    };
+    let list = || write_stdout(|out| write_listing(out, program, &ranks)).could_not_finish();
     let proof = match prove(&source)? {
         Ok(proof) => proof,
         Err(wrong) if json => return Ok(say_wrong(&wrong, json)),

@@ -1,11 +1,10 @@
 //! Finds the program that a command is about: in a file, known by its content, or on a server.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
 use collsynth_compile::{CompileError, Options, compile};
+use collsynth_formats::input::{self, MAX_FILE_BYTES};
 use collsynth_formats::msccl_json::{Algorithm, read_algorithm};
 use collsynth_formats::msccl_xml::{self, ImportError, ImportOptions, Imported};
 use collsynth_model::{Kind, Plan, PlanId, Program, Rank, Topology};
@@ -14,8 +13,6 @@ use collsynth_proto::{decode_plan, is_plan_file};
 use super::summary::{describe_collective, printable};
 use crate::failure::{Blame, Failure};
 use crate::service::ServerArguments;
-
-const MAX_FILE_BYTES: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct SourceArguments {
@@ -90,7 +87,7 @@ impl SourceArguments {
         let is_id = |text: &&str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_hexdigit());
         match self.file.to_str().filter(is_id).filter(|_| !self.file.exists()) {
             Some(id) => self.server.fetch_plan(id),
-            None => read_file(&self.file)
+            None => input::read_bytes(&self.file, MAX_FILE_BYTES)
                 .with_context(|| format!("cannot read {}", self.file.display()))
                 .bad_input(),
         }
@@ -100,9 +97,8 @@ impl SourceArguments {
         let source = if is_plan_file(bytes) {
             Ok(Source::Plan { id: PlanId::of(bytes), plan: decode_plan(bytes)?.into() })
         } else {
-            let text =
-                str::from_utf8(bytes).ok().context("this is neither a plan file nor UTF-8 text")?;
-            if text.trim_start_matches('\u{feff}').trim_start().starts_with('{') {
+            let text = &*input::text(bytes);
+            if text.trim_start().starts_with('{') {
                 self.parse_json(text)?
             } else if msccl_xml::is_msccl_xml(text) {
                 self.parse_xml(text)?
@@ -157,13 +153,4 @@ impl SourceArguments {
             None => Ok(()),
         }
     }
-}
-
-fn read_file(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let file: Box<dyn Read> =
-        if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-    let mut bytes = Vec::new();
-    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    anyhow::ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than 1 GiB");
-    Ok(bytes)
 }

@@ -1,11 +1,11 @@
 //! The tables in files of nccl-tests output, matched to a topology.
 
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+use collsynth_formats::input::read_text;
 use collsynth_formats::nccl_tests::{self, MAX_BYTES, Run};
-use collsynth_model::{Collective, Kind, Topology, format_size};
+use collsynth_model::{Collective, Kind, Topology};
 use itertools::Itertools;
 
 /// All rows of one collective in one file, which may come from many runs.
@@ -20,7 +20,7 @@ pub struct Table {
 /// `unnamed` is the collective of tables that do not tell theirs. Prints warnings to stderr.
 pub fn read(path: &Path, topology: &Topology, unnamed: Option<Kind>) -> Result<Vec<Table>> {
     let file = path.display();
-    let text = read_text(path).with_context(|| format!("cannot read {file}"))?;
+    let text = read_text(path, MAX_BYTES).with_context(|| format!("cannot read {file}"))?;
     let mut tables: Vec<Table> = Vec::new();
     for run in nccl_tests::read(&text).with_context(|| file.to_string())? {
         let place = format!("{file}:{}", run.line);
@@ -52,15 +52,6 @@ pub fn read(path: &Path, topology: &Topology, unnamed: Option<Kind>) -> Result<V
         }
     }
     Ok(tables)
-}
-
-fn read_text(path: &Path) -> Result<String> {
-    let source: Box<dyn Read> =
-        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
-    let mut bytes = Vec::new();
-    source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over the limit of {}", format_size(MAX_BYTES));
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 fn kind_of(run: &Run, gpus: usize, unnamed: Option<Kind>) -> Result<Kind> {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use collsynth_client::v1;
+use collsynth_formats::input::{MAX_FILE_BYTES, read_text};
 use collsynth_model::Kind;
 use collsynth_proto::WireEnum;
 use serde::Deserialize;
@@ -37,7 +38,7 @@ impl ProfiledGroup {
 
 pub fn read_needs(path: &Path) -> anyhow::Result<Vec<(ProfiledGroup, v1::Need)>> {
     let read = || {
-        let profile: Profile = serde_json::from_slice(&std::fs::read(path)?)?;
+        let profile: Profile = serde_json::from_str(&read_text(path, MAX_FILE_BYTES)?)?;
         let needs = profile.needs.into_iter().map(
             |Need { collective, root, gpus, ranks, min_size, max_size }| {
                 let kind = collective.parse::<Kind>()?.to_wire();

@@ -1,6 +1,5 @@
 //! `serve` and `worker`: the processes that run until they are told to stop.
 
-use std::io::Write;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
@@ -157,8 +156,7 @@ async fn serve_from(
     let scheme = if config.tls.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", listener.local_addr().could_not_finish()?);
     let line = if json { json!({ "url": url }).to_string() } else { format!("listening on {url}") };
-    // Whoever started us need not be reading.
-    _ = writeln!(std::io::stdout(), "{line}");
+    println!("{line}");
 
     let serving = async {
         let _stop_the_workers_too = stop.drop_guard_ref();

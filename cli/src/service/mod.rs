@@ -12,7 +12,6 @@ pub use remote::ServerArguments;
 
 use collsynth_proto::describe::Table;
 use collsynth_proto::objects;
-use nix::sys::signal::{SigHandler, Signal, signal};
 use serde_json::{Value, json};
 
 use crate::failure::{Answer, Blame, Failure, Outcome};
@@ -82,13 +81,8 @@ fn print_page(
 
 pub fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     let runtime = tokio::runtime::Runtime::new().could_not_finish()?;
-    // A server that hangs up must give an error, and not end the process by a signal.
-    // SAFETY: neither action is a handler of ours.
-    let before = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) }.could_not_finish()?;
     let result = runtime.block_on(work);
     // Dropping the runtime would wait for a verification that nobody needs any more.
     runtime.shutdown_background();
-    // SAFETY: as above.
-    unsafe { signal(Signal::SIGPIPE, before) }.could_not_finish()?;
     result
 }

@@ -149,6 +149,12 @@ pub struct Blocks {
     pub paired: usize,
 }
 
+impl Blocks {
+    pub fn count(self, paired: bool) -> usize {
+        if paired { self.paired } else { self.unpaired }
+    }
+}
+
 impl Pipeline {
     /// The lanes for this many chunks, if the busiest pair gets `widest`.
     pub fn lanes(&self, chunks: u32, widest: u32) -> u32 {

@@ -2,6 +2,7 @@
 //!
 //! Internal to collsynth: this interface may change in any release.
 
+pub mod input;
 pub mod msccl_json;
 pub mod msccl_xml;
 pub mod nccl_tests;

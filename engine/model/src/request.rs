@@ -25,13 +25,14 @@ pub struct RuntimeLimits {
     pub steps_per_block: usize,
     pub channels: u32,
     pub chunks_per_step: u32,
-    /// Whether a step of several chunks may be sent as several messages.
-    pub splits_steps: bool,
 }
 
 impl Runtime {
     pub const ALL: [Runtime; 5] =
         [Runtime::Agent, Runtime::Torch, Runtime::Msccl, Runtime::Azure, Runtime::Rccl];
+
+    /// Those that read MSCCL XML.
+    pub const XML: [Runtime; 3] = [Runtime::Msccl, Runtime::Azure, Runtime::Rccl];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -51,8 +52,17 @@ impl Runtime {
             Runtime::Azure => (1024, 64, 32, 71),
             Runtime::Rccl => (64, 64, 128, 71),
         };
-        let splits_steps = !matches!(self, Runtime::Agent | Runtime::Torch);
-        RuntimeLimits { blocks_per_rank, steps_per_block, channels, chunks_per_step, splits_steps }
+        RuntimeLimits { blocks_per_rank, steps_per_block, channels, chunks_per_step }
+    }
+
+    /// These choose their own tiles, and may send a step of several chunks as several messages.
+    pub fn reads_xml(self) -> bool {
+        Runtime::XML.contains(&self)
+    }
+
+    /// No XML runtime sizes the chunks of a gather or a scatter rightly.
+    pub fn runs(self, kind: Kind) -> bool {
+        !(self.reads_xml() && matches!(kind, Kind::Gather | Kind::Scatter))
     }
 }
 

@@ -59,7 +59,7 @@ pub fn timeline(
     let layout = Layout::new(program, topology, &costs)?;
     let chunk_bytes = size as f64 / program.buffer_chunks() as f64;
     // MSCCL XML has no tile size: those runtimes cut chunks to fit their queues.
-    let message_bytes = runtime.limits().splits_steps.then(|| nccl_message_bytes(program.protocol));
+    let message_bytes = runtime.reads_xml().then(|| nccl_message_bytes(program.protocol));
     let tile_bytes = message_bytes.unwrap_or(program.tile_bytes.into());
     let exact_tiles = chunk_bytes / tile_bytes;
     let all_tiles = (exact_tiles.ceil() as u64).max(1);

@@ -11,6 +11,8 @@ pub struct Effort {
     pub transfers: usize,
     /// The most programs to compile, from all candidates together.
     pub programs: usize,
+    /// The work of trying other options for the winner, in simulated steps.
+    pub refining: usize,
     /// A search goes on while it could still save this share of the time.
     pub gap: f64,
     pub seed: u64,
@@ -23,13 +25,15 @@ impl Effort {
         patience: 24,
         transfers: 150_000,
         programs: 8,
+        refining: 50_000,
         gap: 0.018,
         seed: 0,
         deadline: None,
     };
 
     /// One chunk per part on the shortest routes, compiled once.
-    pub const LEAST: Effort = Effort { work: 0, transfers: 0, programs: 1, ..Effort::QUICK };
+    pub const LEAST: Effort =
+        Effort { work: 0, transfers: 0, programs: 1, refining: 0, ..Effort::QUICK };
 
     pub fn deep(deadline: Instant) -> Self {
         Effort {
@@ -37,10 +41,16 @@ impl Effort {
             patience: 60,
             transfers: 600_000,
             programs: 40,
+            refining: 8_000_000,
             gap: 0.008,
             seed: 1,
             deadline: Some(deadline),
         }
+    }
+
+    /// Whether enough lies between a time and the least that it could become.
+    pub fn could_save(&self, least_us: f64, time_us: f64) -> bool {
+        time_us - least_us > self.gap * time_us
     }
 
     pub fn is_over(&self) -> bool {

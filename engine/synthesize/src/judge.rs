@@ -1,15 +1,15 @@
 //! The one judge: every method's schedules are compiled, and ranked by the simulator.
 
-use collsynth_model::{Layout, Plan, Program, Protocol, Request, Runtime};
+use collsynth_model::{Plan, Protocol, Request, Runtime};
 use collsynth_simulate::{Prediction, simulate};
 use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
 
 use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
-use crate::tune::Setting;
-use crate::waves::MOST_SCRATCH;
-use crate::{SynthesisError, torch, tune};
+use crate::refine::refine;
+use crate::tune::{Built, Setting};
+use crate::{SynthesisError, sketch, torch, tune};
 
 /// Times within this factor are a tie.
 const TIE: f64 = 1.015;
@@ -17,21 +17,18 @@ const TIE: f64 = 1.015;
 /// blocks, which the model knows least well. So there a lighter load wins within this factor.
 const TIE_UNDER_LOAD: f64 = 1.12;
 const MOSTLY_BUSY: f64 = 0.55;
+/// A new plan must be faster by this factor to replace one that users may already hold.
+const WORTH_REPLACING: f64 = 1.005;
 /// Link loads within this factor are equal.
 const SAME_LOAD: f64 = 1.012;
 /// A setting is tried unless its corrected guess is this far behind.
 const HOPELESS: f64 = 1.15;
+/// Of the settings that look about as fast, those that load the links least go first.
+const LOAD_WEIGHT: f64 = 3.0;
 /// Each of `Effort::programs` stands for a schedule of this many transfers, or fewer.
 const TRANSFERS_PER_PROGRAM: usize = 100_000;
 /// The settings of one candidate that may be tried, as a share of `Effort::programs`.
 const SHARE_PER_CANDIDATE: usize = 3;
-
-struct Leader {
-    candidate: usize,
-    layout: Layout,
-    program: Program,
-    prediction: Prediction,
-}
 
 /// The best program that the candidates compile to, if it is faster than `to_beat_us`.
 pub fn best(
@@ -44,81 +41,80 @@ pub fn best(
     if request.runtime == Runtime::Torch {
         return torch::best(goal, candidates, effort, to_beat_us);
     }
-    let mut entries = Vec::new();
-    for (index, candidate) in
-        candidates.iter().enumerate().filter(|(_, candidate)| candidate.link_us < to_beat_us)
-    {
-        entries
-            .extend(tune::settings(request, candidate).into_iter().map(|setting| (index, setting)));
-    }
-
-    let mut leader: Option<Leader> = None;
+    // A candidate gets its settings only once its link load lets it be the next to try.
+    let mut unopened = (0..candidates.len()).collect_vec();
+    unopened
+        .sort_by(|&a, &b| candidates[b].link_us.total_cmp(&candidates[a].link_us).then(b.cmp(&a)));
+    let mut entries: Vec<(usize, Setting)> = Vec::new();
+    let mut leader: Option<(usize, Built)> = None;
     let mut tries = vec![0; candidates.len()];
     let mut programs_left = effort.programs;
     let mut errors = Errors::default();
     while !effort.is_over() {
         let cost =
             |index: usize| candidates[index].schedule.transfers.len() / TRANSFERS_PER_PROGRAM + 1;
-        let leading_us = leader
-            .as_ref()
-            .filter(|leader| fits_scratch(&leader.program))
-            .map_or(to_beat_us, |leader| to_beat_us.min(leader.prediction.time_us * TIE));
+        let lead = leader.as_ref().map(|(_, built)| built).filter(|built| built.fits_scratch());
+        let lead = lead.map(|built| &built.prediction);
+        let leading_us = lead.map_or(to_beat_us, |lead| to_beat_us.min(lead.time_us * TIE));
+        let could_win = |index: usize, least_us: f64| {
+            let hops = candidates[index].traffic.steps();
+            least_us < leading_us
+                && lead.is_none_or(|lead| is_worth_trying(least_us, hops, lead, effort))
+                && tries[index] * SHARE_PER_CANDIDATE < effort.programs
+                && (leader.is_none() || cost(index) <= programs_left)
+        };
         entries.retain(|(index, setting)| {
-            let is_affordable = leader.is_none() || cost(*index) <= programs_left;
             let is_hopeless =
                 leader.is_some() && errors.corrected_us(*index, setting) > leading_us * HOPELESS;
-            setting.least_us < leading_us
-                && tries[*index] * SHARE_PER_CANDIDATE < effort.programs
-                && is_affordable
-                && !is_hopeless
+            could_win(*index, setting.least_us) && !is_hopeless
         });
-        // Of those that look about as fast, the ones that load the links least go first.
+        unopened.retain(|&index| could_win(index, candidates[index].link_us));
         let promise = |(index, setting): &(usize, Setting)| {
-            errors.corrected_us(*index, setting) + 3.0 * setting.least_us
+            errors.corrected_us(*index, setting) + LOAD_WEIGHT * setting.least_us
         };
+        let could_be_next = |index: &mut usize| {
+            let least = (1.0 + LOAD_WEIGHT) * candidates[*index].link_us;
+            entries.iter().all(|entry| promise(entry) > least)
+        };
+        if let Some(index) = unopened.pop_if(could_be_next) {
+            let settings = tune::settings(request, &candidates[index], effort);
+            entries.extend(settings.into_iter().map(|setting| (index, setting)));
+            continue;
+        }
         let Some(next) = entries.iter().map(promise).position_min_by(f64::total_cmp) else { break };
         let (index, setting) = entries.remove(next);
-        let Some((program, prediction)) =
-            tune::build(request, &candidates[index], &setting.options)?
-        else {
+        let Some(built) = tune::build(request, &candidates[index], setting.options)? else {
             continue;
         };
         tries[index] += 1;
         programs_left = programs_left.saturating_sub(cost(index));
-        errors.note(index, &setting, prediction.time_us);
-        if leader.as_ref().is_none_or(|leader| {
-            match (fits_scratch(&program), fits_scratch(&leader.program)) {
-                (new, old) if new != old => new,
-                _ => beats(&prediction, &leader.prediction),
-            }
-        }) {
-            leader = Some(Leader {
-                candidate: index,
-                layout: setting.options.layout(),
-                program,
-                prediction,
-            });
+        errors.note(index, &setting, built.prediction.time_us);
+        let wins = |(_, lead): &(usize, Built)| match (built.fits_scratch(), lead.fits_scratch()) {
+            (new, old) if new != old => new,
+            _ => beats(&built.prediction, &lead.prediction),
+        };
+        if leader.as_ref().is_none_or(wins) {
+            leader = Some((index, built));
         }
     }
-    let Some(Leader { candidate, layout, mut program, mut prediction }) = leader else {
-        return Ok(None);
-    };
-    let Candidate { schedule, method, .. } = candidates.swap_remove(candidate);
-    if schedule.transfers.len() <= effort.programs * TRANSFERS_PER_PROGRAM && !effort.is_over() {
-        tune::tune_tile(request, &mut program, &mut prediction)?;
+    let Some((index, mut built)) = leader else { return Ok(None) };
+    let winner = candidates.swap_remove(index);
+    if winner.schedule.transfers.len() <= effort.programs * TRANSFERS_PER_PROGRAM {
+        built = refine(request, &winner, built, effort)?;
     }
+    let Built { options, program, prediction } = built;
     Ok((prediction.time_us < to_beat_us).then(|| Plan {
-        layout,
-        schedule: Some(schedule),
-        ..goal.limit.plan(request, program, method, prediction.time_us)
+        layout: options.layout(),
+        schedule: Some(winner.schedule),
+        ..goal.limit.plan(request, program, winner.method, prediction.time_us)
     }))
 }
 
-fn fits_scratch(program: &Program) -> bool {
-    program
-        .ranks
-        .iter()
-        .all(|rank| u64::from(rank.scratch_chunks) <= MOST_SCRATCH * program.buffer_chunks())
+/// Whether a program with this link load and these hops could gain on the leader, or win a tie.
+fn is_worth_trying(link_us: f64, hops: u32, lead: &Prediction, effort: &Effort) -> bool {
+    effort.could_save(link_us, lead.time_us)
+        || hops < lead.hops
+        || link_us * SAME_LOAD < lead.busiest_us
 }
 
 /// Link loads and hops are counted, where times are modelled. So they settle near-ties.
@@ -137,12 +133,39 @@ fn beats(new: &Prediction, old: &Prediction) -> bool {
     }
 }
 
-/// Whether a plan that is predicted to be faster also beats `old` under the rules for near-ties.
-pub fn outranks(new: &Plan, old: &Plan) -> bool {
-    let Request { topology, size, runtime, .. } = &new.request;
-    let predict = |plan: &Plan| simulate(&plan.program, topology, *size, *runtime).ok();
-    *runtime == Runtime::Torch
-        || predict(new).zip(predict(old)).is_none_or(|(new, old)| beats(&new, &old))
+/// The plan that users may already hold, and what a new one must do to replace it.
+pub struct Incumbent {
+    pub time_us: f64,
+    /// Without one, time alone decides.
+    prediction: Option<Prediction>,
+    least_gain: f64,
+}
+
+impl Incumbent {
+    pub fn new(plan: &Plan) -> Self {
+        let Request { topology, size, runtime, .. } = &plan.request;
+        if plan.is_stand_in() {
+            return Self { time_us: f64::INFINITY, prediction: None, least_gain: 1.0 };
+        }
+        // Only the MILP stages heed a sketch's policy in full, so their plan wins a tie.
+        if plan.method == sketch::GREEDY_METHOD {
+            return Self { time_us: plan.predicted_us, prediction: None, least_gain: 1.0 - 1e-9 };
+        }
+        let prediction = match runtime {
+            Runtime::Torch => None,
+            _ => simulate(&plan.program, topology, *size, *runtime).ok(),
+        };
+        Self { time_us: plan.predicted_us, prediction, least_gain: WORTH_REPLACING }
+    }
+
+    pub fn to_beat_us(&self) -> f64 {
+        self.time_us / self.least_gain
+    }
+
+    /// Whether a faster plan also wins under the rules for near-ties.
+    pub fn yields_to(&self, new: &Self) -> bool {
+        new.prediction.zip(self.prediction).is_none_or(|(new, old)| beats(&new, &old))
+    }
 }
 
 /// How far the guesses have been from the simulator: by candidate, pairing and protocol.

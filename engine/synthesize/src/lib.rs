@@ -8,6 +8,7 @@ mod effort;
 pub mod exact;
 mod judge;
 mod quick;
+mod refine;
 mod sketch;
 mod torch;
 mod tune;
@@ -25,6 +26,7 @@ use collsynth_verify::{Fault, Verified, verify};
 
 use candidate::Goal;
 use effort::Effort;
+use judge::Incumbent;
 use sketch::Sketched;
 
 /// Rises whenever the methods or the simulator change, so that cached plans get another search.
@@ -32,8 +34,6 @@ pub const ENGINE_VERSION: u32 = 1;
 
 /// A plan within this factor of its bound is not searched further.
 const FINISHED: f64 = 1.01;
-/// A new plan must be faster by this factor to replace one that users may already hold.
-const WORTH_REPLACING: f64 = 1.005;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SynthesisError {
@@ -103,9 +103,7 @@ pub fn check_method(request: &Request) -> Result<(), SynthesisError> {
     if !Kind::STANDARD.contains(&request.collective.kind()) {
         return Err(SynthesisError::NeedsExactSearch(request.collective.name().into()));
     }
-    if !matches!(request.runtime, Runtime::Agent | Runtime::Torch)
-        && matches!(request.collective.kind(), Kind::Gather | Kind::Scatter)
-    {
+    if !request.runtime.runs(request.collective.kind()) {
         return Err(SynthesisError::NotInRuntime(request.runtime, request.collective.kind()));
     }
     if let Some(sketch) = &request.sketch {
@@ -187,18 +185,18 @@ pub fn deep(
     let request = &incumbent.request;
     let start = Instant::now();
     let goal = Goal::new(request);
-    let mut best_us = if incumbent.is_stand_in() { f64::INFINITY } else { incumbent.predicted_us };
-    let gain = if incumbent.method == sketch::GREEDY_METHOD { 1.0 - 1e-9 } else { WORTH_REPLACING };
-    let is_placeholder = incumbent.is_stand_in() || incumbent.method == sketch::GREEDY_METHOD;
+    let mut best = Incumbent::new(incumbent);
     let mut consider = |candidates, effort: &Effort| {
-        let found = judge::best(&goal, candidates, effort, best_us / gain).ok().flatten();
-        let found = found.filter(|plan| is_placeholder || judge::outranks(plan, incumbent));
+        let found = judge::best(&goal, candidates, effort, best.to_beat_us()).ok().flatten();
         // A solver's allreduce may add in an order that the cache does not take.
         if let Some(plan) = found.and_then(|plan| judge::prove(plan).ok()) {
-            best_us = plan.predicted_us;
-            on_better(plan);
+            let new = Incumbent::new(&plan);
+            if best.yields_to(&new) {
+                best = new;
+                on_better(plan);
+            }
         }
-        if best_us <= goal.limit.time_us * FINISHED {
+        if best.time_us <= goal.limit.time_us * FINISHED {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())

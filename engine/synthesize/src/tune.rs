@@ -4,28 +4,34 @@
 
 use collsynth_bound::time_us;
 use collsynth_compile::{Options, Pipeline, compile};
-use collsynth_model::{Kind, Program, Protocol, Request, Runtime};
+use collsynth_model::{Kind, Program, Protocol, Request};
 use collsynth_simulate::{PROTOCOLS, Prediction, block_bandwidth, simulate};
 use itertools::Itertools;
 
 use crate::SynthesisError;
 use crate::candidate::Candidate;
+use crate::effort::Effort;
+use crate::waves::MOST_SCRATCH;
 
 /// Blocks spin on each other, so all must be resident at once. Every GPU has room for this many.
 const MOST_BLOCKS: usize = 64;
 const STAGES: [u32; 9] = [1, 2, 3, 4, 5, 6, 8, 12, 16];
-const LANES: [u32; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 48];
-const TILES: [u32; 7] = [1 << 20, 512 << 10, 256 << 10, 128 << 10, 64 << 10, 32 << 10, 16 << 10];
+pub const LANES: [u32; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 48];
+pub const TILES: [u32; 7] =
+    [1 << 20, 512 << 10, 256 << 10, 128 << 10, 64 << 10, 32 << 10, 16 << 10];
 /// Chunks are not split once the schedule would have this many transfers.
 const MOST_SPLIT_TRANSFERS: usize = 400_000;
 /// Bounds the memory of a connection's queue.
 const LARGEST_MESSAGE: f64 = 4_194_304.0;
 /// Below the limit of every runtime, so that any plan can be exported.
-const MOST_CHUNKS_PER_STEP: u32 = 64;
+pub const MOST_CHUNKS_PER_STEP: u32 = 64;
 /// Blocks that are nearly as slow as the links leave them idle whenever they wait.
 const BLOCK_HEADROOM: f64 = 1.15;
 /// About what a block adds to a launch.
 const BLOCK_US: f64 = 0.08;
+
+/// With one tile, only messages pipeline. So one holds its block for at most this many steps' time.
+const LONGEST_MESSAGE_STEPS: f64 = 8.0;
 
 /// Round figures for a protocol's costs, which the simulator knows better.
 struct Rough {
@@ -57,12 +63,16 @@ pub struct Setting {
 }
 
 /// The best setting for each number of stages, pairing and protocol that fits the runtime.
-pub fn settings(request: &Request, candidate: &Candidate) -> Vec<Setting> {
+pub fn settings(request: &Request, candidate: &Candidate, effort: &Effort) -> Vec<Setting> {
+    // Among settings this fast, the plainest is taken: it is the least to compile and to prove.
+    let good_enough_us = candidate.link_us * (1.0 + effort.gap);
+    let rank = |setting: &Setting| {
+        (setting.guess_us.max(good_enough_us), setting.options.split, setting.guess_us)
+    };
     let steps = candidate.traffic.steps().max(1);
     let mut settings = Vec::new();
     for stages in STAGES.into_iter().map(|stages| stages.min(steps)).dedup() {
-        let pipeline = candidate.traffic.pipeline(stages);
-        let shape = Shape { request, candidate, is_relay: pipeline.is_relay(), pipeline };
+        let shape = Shape::new(request, candidate, stages);
         let widths = LANES.into_iter().map(|lanes| (lanes, shape.pipeline.blocks(lanes)));
         let widths: Vec<_> =
             widths.take_while(|(lanes, blocks)| shape.fits(*lanes, blocks.paired)).collect();
@@ -77,16 +87,28 @@ pub fn settings(request: &Request, candidate: &Candidate) -> Vec<Setting> {
                 paired,
                 ..Options::default()
             };
-            let widths = widths.iter().map(|(lanes, blocks)| {
-                (*lanes, if paired { blocks.paired } else { blocks.unpaired })
-            });
+            let widths = widths.iter().map(|(lanes, blocks)| (*lanes, blocks.count(paired)));
             let fitting = widths.filter(|&(lanes, blocks)| shape.fits(lanes, blocks));
             let all = fitting
                 .flat_map(|(lanes, blocks)| shape.settings(Options { lanes, ..outline }, blocks));
-            settings.extend(all.min_by(|a, b| a.guess_us.total_cmp(&b.guess_us)));
+            let best =
+                all.min_by(|a, b| rank(a).partial_cmp(&rank(b)).expect("guesses are numbers"));
+            settings.extend(best.map(|best| Setting { guess_us: rank(&best).0, ..best }));
         }
     }
     settings
+}
+
+/// `wish`, with the copying blocks and the size of messages that go with it. `None` if it does not
+/// fit the runtime, or is too large to compile.
+pub fn fitted(request: &Request, candidate: &Candidate, wish: Options) -> Option<Options> {
+    let shape = Shape::new(request, candidate, wish.stages);
+    let blocks = shape.pipeline.blocks(wish.lanes).count(wish.paired);
+    (shape.fits(wish.lanes, blocks) && wish.split <= shape.most_split()).then(|| Options {
+        copy_blocks: shape.copy_blocks(&wish, blocks),
+        max_count: wish.max_count.min(shape.most_count(&wish)),
+        ..wish
+    })
 }
 
 /// A candidate, cut into stages.
@@ -97,7 +119,12 @@ struct Shape<'a> {
     is_relay: bool,
 }
 
-impl Shape<'_> {
+impl<'a> Shape<'a> {
+    fn new(request: &'a Request, candidate: &'a Candidate, stages: u32) -> Self {
+        let pipeline = candidate.traffic.pipeline(stages);
+        Self { request, candidate, is_relay: pipeline.is_relay(), pipeline }
+    }
+
     /// Leaves a block for local copies.
     fn fits(&self, lanes: u32, blocks: usize) -> bool {
         let channels: u32 = self
@@ -122,38 +149,64 @@ impl Shape<'_> {
         }
     }
 
+    fn copy_blocks(&self, options: &Options, other_blocks: usize) -> u32 {
+        // Copies are never slowed by the protocol, so they keep up with fewer blocks.
+        let bandwidth = |protocol| block_bandwidth(&self.request.topology, protocol);
+        let slowdown = bandwidth(Protocol::Simple) / bandwidth(options.protocol);
+        let wanted = f64::from(self.pipeline.lanes(self.copies(), options.lanes)) / slowdown;
+        (wanted.ceil() as u32).clamp(1, (MOST_BLOCKS - other_blocks) as u32)
+    }
+
+    fn most_split(&self) -> u32 {
+        (MOST_SPLIT_TRANSFERS / self.candidate.schedule.transfers.len().max(1)).max(1) as u32
+    }
+
+    fn chunk_bytes(&self, split: u32) -> f64 {
+        let chunks = f64::from(self.candidate.schedule.chunks * split);
+        self.request.size as f64 / (self.request.collective.parts() as f64 * chunks)
+    }
+
+    /// The most chunks that one message may have.
+    fn most_count(&self, options: &Options) -> u32 {
+        // Two blocks that both send a step in pieces before they receive would deadlock.
+        if self.request.runtime.reads_xml() && options.paired {
+            return 1;
+        }
+        let bytes = self.chunk_bytes(options.split).min(options.tile_bytes.into());
+        ((LARGEST_MESSAGE / bytes) as u32).clamp(1, MOST_CHUNKS_PER_STEP)
+    }
+
+    /// The chunks that one message had best have. XML runtimes have too few steps to be choosy.
+    fn likely_count(&self, options: &Options) -> u32 {
+        let chunk_bytes = self.chunk_bytes(options.split);
+        if self.request.runtime.reads_xml() || chunk_bytes > options.tile_bytes.into() {
+            return self.most_count(options);
+        }
+        let bytes_per_us = block_bandwidth(&self.request.topology, options.protocol) * 1e3;
+        let bytes = LONGEST_MESSAGE_STEPS * Rough::of(options.protocol).step_us * bytes_per_us;
+        ((bytes / chunk_bytes) as u32).clamp(1, self.most_count(options))
+    }
+
     /// Completes `outline` with each split and tile size that is worth trying.
     fn settings(&self, outline: Options, blocks: usize) -> impl Iterator<Item = Setting> {
-        let Options { lanes, paired, protocol, .. } = outline;
-        let (request, schedule) = (self.request, &self.candidate.schedule);
-        // Copies are never slowed by the protocol, so they keep up with fewer blocks.
-        let slowdown = block_bandwidth(&request.topology, Protocol::Simple)
-            / block_bandwidth(&request.topology, protocol);
-        let wanted =
-            (f64::from(self.pipeline.lanes(self.copies(), lanes)) / slowdown).ceil() as u32;
-        let copy_blocks = wanted.clamp(1, (MOST_BLOCKS - blocks) as u32);
-        let affordable = (MOST_SPLIT_TRANSFERS / schedule.transfers.len().max(1)) as u32;
-        let splits = [1, 2, 3, 4, lanes]
-            .into_iter()
-            .filter(move |&split| split <= lanes.min(affordable).max(1));
-        let limits = request.runtime.limits();
-        let tiles = if limits.splits_steps { &TILES[..1] } else { &TILES[..] };
-        itertools::iproduct!(splits, tiles).map(move |(split, &tile_bytes)| {
-            let chunk_bytes = request.size as f64
-                / (request.collective.parts() as f64 * f64::from(schedule.chunks * split));
-            let fitting = (LARGEST_MESSAGE / chunk_bytes.min(tile_bytes.into())) as u32;
-            // Two blocks that both send a step in pieces before they receive would deadlock.
-            let max_count = if limits.splits_steps && paired {
-                1
-            } else {
-                fitting.clamp(1, MOST_CHUNKS_PER_STEP)
-            };
-            let options = Options { split, tile_bytes, copy_blocks, max_count, ..outline };
-            self.guess(options, chunk_bytes, blocks + copy_blocks as usize)
+        let copy_blocks = self.copy_blocks(&outline, blocks);
+        let most_split = outline.lanes.min(self.most_split());
+        let splits = [1, 2, 3, 4, outline.lanes.max(5)].into_iter();
+        let tiles = if self.request.runtime.reads_xml() { &TILES[..1] } else { &TILES[..] };
+        let cuts = itertools::iproduct!(splits.filter(move |&split| split <= most_split), tiles);
+        // All tiles that hold a whole chunk are alike.
+        let is_new = |&(split, &tile): &(u32, &u32)| {
+            tile == TILES[0] || self.chunk_bytes(split) > tile.into()
+        };
+        cuts.filter(is_new).map(move |(split, &tile_bytes)| {
+            let options = Options { split, tile_bytes, copy_blocks, ..outline };
+            let options = Options { max_count: self.likely_count(&options), ..options };
+            self.guess(options, blocks + copy_blocks as usize)
         })
     }
 
-    fn guess(&self, options: Options, chunk_bytes: f64, blocks: usize) -> Setting {
+    fn guess(&self, options: Options, blocks: usize) -> Setting {
+        let chunk_bytes = self.chunk_bytes(options.split);
         let Self { request, candidate, pipeline, .. } = self;
         let Options { split, lanes, protocol, .. } = options;
         let Rough { inflation, step_us, flight_us, network_flight_us } = Rough::of(protocol);
@@ -201,13 +254,27 @@ impl Shape<'_> {
     }
 }
 
+/// A candidate that has been compiled and priced.
+pub struct Built {
+    pub options: Options,
+    pub program: Program,
+    pub prediction: Prediction,
+}
+
+impl Built {
+    pub fn fits_scratch(&self) -> bool {
+        let room = MOST_SCRATCH * self.program.buffer_chunks();
+        self.program.ranks.iter().all(|rank| u64::from(rank.scratch_chunks) <= room)
+    }
+}
+
 /// `None` if the program is beyond the runtime's limits.
 pub fn build(
     request: &Request,
     candidate: &Candidate,
-    options: &Options,
-) -> Result<Option<(Program, Prediction)>, SynthesisError> {
-    let program = compile(&candidate.schedule, &request.topology, options)?;
+    options: Options,
+) -> Result<Option<Built>, SynthesisError> {
+    let program = compile(&candidate.schedule, &request.topology, &options)?;
     let longest = program.blocks().map(|(_, block)| block.steps.len()).max().unwrap_or(0);
     if longest > request.runtime.limits().steps_per_block
         || program.most_blocks_on_a_rank() > MOST_BLOCKS
@@ -215,38 +282,5 @@ pub fn build(
         return Ok(None);
     }
     let prediction = simulate(&program, &request.topology, request.size, request.runtime)?;
-    Ok(Some((program, prediction)))
-}
-
-/// Halves or doubles the tile for as long as that gains.
-pub fn tune_tile(
-    request: &Request,
-    program: &mut Program,
-    prediction: &mut Prediction,
-) -> Result<(), SynthesisError> {
-    if request.runtime != Runtime::Agent {
-        return Ok(());
-    }
-    let chunk_bytes = request.size / program.buffer_chunks();
-    let first = program.tile_bytes;
-    for factor in [0.5, 2.0] {
-        loop {
-            let (kept, tried) =
-                (program.tile_bytes, (f64::from(program.tile_bytes) * factor) as u32);
-            if !TILES.contains(&tried) || u64::from(kept.min(tried)) >= chunk_bytes {
-                break;
-            }
-            program.tile_bytes = tried;
-            let new = simulate(program, &request.topology, request.size, request.runtime)?;
-            if new.time_us >= prediction.time_us * 0.998 {
-                program.tile_bytes = kept;
-                break;
-            }
-            *prediction = new;
-        }
-        if program.tile_bytes != first {
-            break;
-        }
-    }
-    Ok(())
+    Ok(Some(Built { options, program, prediction }))
 }

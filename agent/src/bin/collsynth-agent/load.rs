@@ -1,17 +1,15 @@
 //! Gets the programs to run, from a file or a server, and verifies them.
 
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
 use collsynth_client::{Client, ConnectOptions};
+use collsynth_formats::input::{self, MAX_FILE_BYTES};
 use collsynth_formats::msccl_xml::{self, ImportError, ImportOptions};
 use collsynth_model::{Kind, PlanId, Program, Rank};
 use collsynth_verify::{Fault, Verified, verify};
 
 use crate::Failure;
-
-const MAX_FILE_BYTES: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct Source {
@@ -50,7 +48,9 @@ impl Source {
         let name = &self.name;
         if Path::new(name).exists() || !name.trim().chars().all(|c| c.is_ascii_hexdigit()) {
             let context = || format!("cannot read {name}");
-            return read(name).with_context(context).map_err(Failure::BadInput);
+            return input::read_bytes(name, MAX_FILE_BYTES)
+                .with_context(context)
+                .map_err(Failure::BadInput);
         }
         let Some(server) = self.server.as_deref().filter(|url| !url.trim().is_empty()) else {
             return Err(Failure::BadInput(anyhow!(
@@ -60,14 +60,7 @@ impl Source {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(|error| Failure::CouldNotFinish(error.into()))?;
         let fetch = async { Client::connect(server, &self.connect).await?.fetch_plan(name).await };
-        // A server that hangs up must give an error, and not end the process by a signal.
-        // SAFETY: neither action is a handler of ours.
-        let before = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
-        let fetched = runtime.block_on(fetch);
-        drop(runtime);
-        // SAFETY: as above.
-        unsafe { libc::signal(libc::SIGPIPE, before) };
-        fetched.map_err(|error| {
+        runtime.block_on(fetch).map_err(|error| {
             let blame =
                 if error.is_bad_request() { Failure::BadInput } else { Failure::CouldNotFinish };
             blame(error.into())
@@ -92,7 +85,7 @@ impl Source {
     }
 
     fn xml(&self, bytes: &[u8]) -> Result<Loaded, Failure> {
-        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        let text = input::text(bytes);
         if !msccl_xml::is_msccl_xml(&text) {
             return Err(self.bad(anyhow!("this is neither a plan file nor MSCCL XML")));
         }
@@ -102,7 +95,7 @@ impl Source {
             _ => self.bad(error),
         })?;
         for assumption in &imported.assumptions {
-            eprintln!("note: {assumption}");
+            eprintln!("assumed: {assumption}");
         }
         let programs = imported.programs.into_iter().map(|program| self.verified(program));
         let programs = programs.collect::<Result<_, _>>()?;
@@ -123,11 +116,4 @@ impl Source {
     fn wrong(&self, error: impl Into<anyhow::Error>) -> Failure {
         Failure::Wrong(error.into().context(format!("{} is wrong, so it is not run", self.name)))
     }
-}
-
-fn read(path: &str) -> anyhow::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    anyhow::ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than 1 GiB");
-    Ok(bytes)
 }

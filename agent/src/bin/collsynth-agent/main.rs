@@ -1,5 +1,9 @@
 //! The `collsynth-agent` command: arguments and printing only.
 
+// Unlike the standard macros of these names, they go on quietly when the reader has left.
+#[macro_use(print, println)]
+extern crate anstream;
+
 mod load;
 mod run;
 mod selftest;
@@ -88,26 +92,22 @@ impl From<Error> for Failure {
 
 fn main() -> ExitCode {
     let Arguments { device, json, command } = Arguments::parse();
-    // SAFETY: there is no other thread yet, and the default action is not a handler of ours.
-    unsafe {
-        // So that `collsynth-agent run plan | head` ends quietly.
-        if !matches!(command, Command::Serve(_)) {
-            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-        }
-        // Plans number GPUs as nvidia-smi does. Left alone, CUDA puts the fastest first.
-        if std::env::var_os("CUDA_DEVICE_ORDER").is_none() {
-            std::env::set_var("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
-        }
+    // Plans number GPUs as nvidia-smi does. Left alone, CUDA puts the fastest first.
+    if std::env::var_os("CUDA_DEVICE_ORDER").is_none() {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var("CUDA_DEVICE_ORDER", "PCI_BUS_ID") };
     }
     let outcome = match command {
         Command::Run(arguments) => run::run(&arguments, device, json),
         Command::Completions { shell } => {
+            let mut script = Vec::new();
             clap_complete::generate(
                 shell,
                 &mut Arguments::command(),
                 "collsynth-agent",
-                &mut std::io::stdout(),
+                &mut script,
             );
+            print!("{}", String::from_utf8_lossy(&script));
             Ok(())
         }
         Command::Selftest => selftest::run(device, json),

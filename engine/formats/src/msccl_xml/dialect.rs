@@ -9,9 +9,6 @@ use itertools::Itertools;
 
 use super::document::{Document, Gpu, ThreadBlock};
 
-/// The runtimes that read MSCCL XML.
-pub const DIALECTS: [Runtime; 3] = [Runtime::Msccl, Runtime::Azure, Runtime::Rccl];
-
 /// The loaders keep offsets in 16 bits and block numbers in 8, and do not check for overflow.
 const LARGEST_OFFSET: u32 = i16::MAX as u32;
 const LAST_AWAITED_BLOCK: u32 = i8::MAX as u32;
@@ -92,8 +89,8 @@ fn check_coll(coll: &str, runtime: Runtime) -> Result<(), String> {
     let kind = coll.parse().unwrap_or(Kind::Custom);
     let spelling = coll_name(kind, Some(runtime));
     match (kind, runtime) {
-        (Kind::Gather | Kind::Scatter, Runtime::Msccl) => Err(format!("there is no {kind} there")),
-        (Kind::Gather | Kind::Scatter, _) => Err(format!(
+        (_, Runtime::Msccl) if !runtime.runs(kind) => Err(format!("there is no {kind} there")),
+        _ if !runtime.runs(kind) => Err(format!(
             "they take one rank's part of a {kind} for the whole, and would size its chunks wrongly"
         )),
         (Kind::Custom, Runtime::Azure | Runtime::Rccl) => {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use collsynth_model::{Buffer, Kind, Op, Program, Protocol, Runtime, format_size};
 use collsynth_verify::{Properties, Verified};
 
-use super::dialect::{DIALECTS, Obstacle, coll_name, obstacles};
+use super::dialect::{Obstacle, coll_name, obstacles};
 use super::document::{Document, Gpu};
 use super::lower::{Rules, lower};
 
@@ -59,7 +59,7 @@ pub fn export<T: AsRef<Program>>(
 ) -> Result<Exported, ExportError> {
     let (document, sizes) = build(verified, options)?;
     let mut obstacles =
-        obstacles(&document, options.runtime.as_ref().map_or(&DIALECTS, std::slice::from_ref));
+        obstacles(&document, options.runtime.as_ref().map_or(&Runtime::XML, std::slice::from_ref));
     if options.runtime.is_some()
         && let Some(obstacle) = obstacles.pop()
     {
@@ -115,7 +115,7 @@ fn build<T: AsRef<Program>>(
     options: &ExportOptions,
 ) -> Result<(Document, RangeInclusive<u64>), ExportError> {
     let (program, properties) = ((**verified).as_ref(), verified.properties());
-    if let Some(runtime) = options.runtime.filter(|runtime| !DIALECTS.contains(runtime)) {
+    if let Some(runtime) = options.runtime.filter(|runtime| !runtime.reads_xml()) {
         return Err(ExportError::NoDialect(runtime));
     }
     let sizes = safe_sizes(program, properties, &options.sizes)?;

@@ -2,10 +2,11 @@
 
 use collsynth_model::{
     Block, Collective, CollectiveError, Custom, Kind, Op, Program, Protocol, Rank, RankProgram,
+    Runtime,
 };
 use collsynth_verify::Place;
 
-use super::dialect::{DIALECTS, Obstacle, obstacles};
+use super::dialect::{Obstacle, obstacles};
 use super::document::{Document, FlaggedStep, Gpu, MOST_MERGED_SOURCES, ThreadBlock};
 use super::read::{MAX_BYTES, read};
 
@@ -73,8 +74,9 @@ pub fn import(text: &str, options: &ImportOptions) -> Result<Imported, ImportErr
         true => vec![Program { in_place: false, ..program.clone() }, program],
         false => vec![program],
     };
-    let mut obstacles = obstacles(&document, &DIALECTS);
-    obstacles.extend(remarks.oddity.map(|reason| Obstacle { runtimes: DIALECTS.to_vec(), reason }));
+    let mut obstacles = obstacles(&document, &Runtime::XML);
+    obstacles
+        .extend(remarks.oddity.map(|reason| Obstacle { runtimes: Runtime::XML.to_vec(), reason }));
     let Document { name, min_bytes, max_bytes, .. } = document;
     Ok(Imported { name, programs, has_definition, min_bytes, max_bytes, assumptions, obstacles })
 }

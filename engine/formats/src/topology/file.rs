@@ -1,7 +1,5 @@
 //! Reads a file, and tells its format by its content.
 
-use std::io::Read;
-
 use super::error::{Error, Result};
 use super::machine::Machine;
 use super::network::slurm::is_slurm;
@@ -12,28 +10,16 @@ const MAX_MIB: usize = 16;
 
 /// The text of a file, where `-` is stdin.
 pub fn read_text(path: &str) -> std::io::Result<String> {
-    let source: Box<dyn Read> = match path {
-        "-" => Box::new(std::io::stdin()),
-        _ => Box::new(std::fs::File::open(path)?),
-    };
-    let mut bytes = Vec::new();
-    source.take((MAX_MIB << 20) as u64 + 1).read_to_end(&mut bytes)?;
-    check_size(bytes.len()).map_err(std::io::Error::other)?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
-}
-
-fn check_size(bytes: usize) -> Result<()> {
-    if bytes > MAX_MIB << 20 {
-        return Err(Error::new(format!(
-            "the file is larger than {MAX_MIB} MiB, the limit for a topology"
-        )));
-    }
-    Ok(())
+    crate::input::read_text(path, (MAX_MIB << 20) as u64)
 }
 
 /// With no byte order mark, and one kind of line end.
 pub(super) fn plain(text: &str) -> Result<String> {
-    check_size(text.len())?;
+    if text.len() > MAX_MIB << 20 {
+        return Err(Error::new(format!(
+            "the file is larger than {MAX_MIB} MiB, the limit for a topology"
+        )));
+    }
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 

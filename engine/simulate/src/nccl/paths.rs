@@ -20,7 +20,6 @@ pub(super) enum Reach {
 
 #[derive(Clone)]
 pub(super) struct Path {
-    /// Set by [`Paths::between`].
     pub(super) ends: (Rank, Rank),
     pub(super) uses: Vec<(Resource, f64)>,
     pub(super) latency_us: f64,
@@ -29,9 +28,9 @@ pub(super) struct Path {
 }
 
 impl Path {
-    fn along(routes: &[Route], reach: Reach) -> Self {
+    fn along(ends: (Rank, Rank), routes: &[Route], reach: Reach) -> Self {
         Self {
-            ends: (0, 0),
+            ends,
             uses: routes.iter().flat_map(|route| route.uses).copied().collect(),
             latency_us: routes.iter().map(|route| route.latency_us).sum(),
             kind: routes.iter().map(|route| route.kind).fold(LinkKind::Nvlink, Ord::max),
@@ -83,16 +82,13 @@ impl<'a> Paths<'a> {
 
     /// `None` only between nodes that no route joins.
     pub(super) fn between(&self, from: Rank, to: Rank) -> Option<Path> {
-        Some(Path { ends: (from, to), ..self.way(from, to)? })
-    }
-
-    fn way(&self, from: Rank, to: Rank) -> Option<Path> {
         let topology = self.topology;
         if let Some(route) = nvlink(topology, from, to) {
-            return Some(Path::along(&[route], Reach::Nvlink));
+            return Some(Path::along((from, to), &[route], Reach::Nvlink));
         }
         let same_node = topology.node_of(from) == topology.node_of(to);
-        let described = || Some(Path::along(&[topology.route(from, to)?], Reach::Described));
+        let described =
+            || Some(Path::along((from, to), &[topology.route(from, to)?], Reach::Described));
         if same_node {
             let relayed = self.relayed(from, to, |relay| nvlink(topology, relay, to));
             relayed.or_else(described).or_else(|| Some(self.through_host(from, to)))
@@ -116,7 +112,7 @@ impl<'a> Paths<'a> {
             legs.filter_map(|&relay| Some([self.topology.route(from, relay)?, onward(relay)?]));
         let width = |[first, second]: &[Route; 2]| first.bandwidth.min(second.bandwidth);
         let widest = legs.max_by(|a, b| width(a).total_cmp(&width(b)))?;
-        Some(Path::along(&widest, Reach::Relayed))
+        Some(Path::along((from, to), &widest, Reach::Relayed))
     }
 
     fn through_host(&self, from: Rank, to: Rank) -> Path {
@@ -138,7 +134,7 @@ impl<'a> Paths<'a> {
         };
         let route = in_turn(from)
             .find_map(|exit| in_turn(to).find_map(|entry| self.topology.route(exit, entry)))?;
-        let mut path = Path::along(&[route], Reach::Assumed);
+        let mut path = Path::along((from, to), &[route], Reach::Assumed);
         path.uses.extend(self.through_host(from, to).uses);
         Some(path)
     }

@@ -1,11 +1,12 @@
 //! The classic families, fitted to the graph. Each gives a tree for any root, and every
 //! collective follows from those trees.
 
+use collsynth_bound::graph;
 use collsynth_model::{Arrival, Collective, Kind, Rank, Schedule, Topology, Transfer};
+use itertools::Itertools;
 
 use super::forest::{self, Direction};
 use super::paths;
-use collsynth_bound::graph;
 
 /// The GPUs that the search for a ring may try.
 const RING_WORK: usize = 20_000;
@@ -66,6 +67,14 @@ impl Family {
             .then(|| Family::Doubling(graph::islands(topology).concat()))
     }
 
+    /// The roots of an allreduce's chunks. Doubling sends by the low bits of a root's place first,
+    /// so with the bits reversed all that a step sends is one run of chunks, and one message.
+    fn centres(&self, gpus: usize) -> Vec<Rank> {
+        let Family::Doubling(order) = self else { return (0..gpus).collect() };
+        let places = (0..gpus).sorted_by_key(|place| place.reverse_bits());
+        places.map(|place| order[place]).collect()
+    }
+
     /// Each GPU's parent. The root is its own.
     fn tree(&self, gpus: usize, root: Rank, direction: Direction) -> Vec<u32> {
         let mut parents = vec![root as u32; gpus];
@@ -95,7 +104,7 @@ impl Family {
             self.along_paths(collective, most_transfers)?
         } else {
             let chunks = if collective.kind() == Kind::Allreduce { gpus as u32 } else { 1 };
-            let plantings = forest::plantings(collective, chunks, &(0..gpus).collect::<Vec<_>>());
+            let plantings = forest::plantings(collective, chunks, &self.centres(gpus));
             if plantings.len() * (gpus - 1) > most_transfers {
                 return None;
             }

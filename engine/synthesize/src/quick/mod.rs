@@ -37,21 +37,6 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
         return vec![goal.candidate(schedule, "all-pairs")];
     }
 
-    let mut found = Vec::new();
-    let by_paths = paths::has_one_receiver_per_chunk(collective);
-    let method = if by_paths { "flow" } else { "trees" };
-    if allowed(method) {
-        let thinned = Overlay::thinned(topology);
-        found = pack(Packing { goal, overlay: &thinned, effort, method }, by_paths);
-        let few_routes =
-            (0..topology.gpus()).all(|gpu| topology.peers(gpu).nth(WHOLE_GRAPH_PEERS).is_none());
-        if few_routes && goal.could_gain(&found, goal.limit.bandwidth.algbw, 0.04) {
-            let whole = Overlay::whole(topology);
-            if whole.edges.len() > thinned.edges.len() {
-                found.extend(pack(Packing { goal, overlay: &whole, effort, method }, by_paths));
-            }
-        }
-    }
     // A family that was asked for by name is built at any size that can be compiled.
     let most_transfers = if only.is_some() { 1 << 23 } else { effort.transfers };
     let families: [(_, fn(&_) -> _); 3] = [
@@ -59,11 +44,34 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
         ("doubling", Family::doubling),
         ("ring", Family::ring),
     ];
-    for (method, fit) in families.into_iter().filter(|(method, _)| allowed(method)) {
-        let schedule =
-            fit(topology).and_then(|family| family.schedule(topology, collective, most_transfers));
-        found.extend(schedule.map(|schedule| goal.candidate(schedule, method)));
+    let fitted = families.into_iter().filter(|(method, _)| allowed(method));
+    let fitted = fitted.filter_map(|(method, fit)| {
+        let schedule = fit(topology)?.schedule(topology, collective, most_transfers)?;
+        Some(goal.candidate(schedule, method))
+    });
+    let classics: Vec<_> = fitted.collect();
+
+    let by_paths = paths::has_one_receiver_per_chunk(collective);
+    let method = if by_paths { "flow" } else { "trees" };
+    if !allowed(method) {
+        return classics;
     }
+    // Beside a family at the bound, only the first packing can win: by its fewer hops.
+    let is_at_bound =
+        |family: &Candidate| !effort.could_save(goal.limit.time_us, family.guess_us());
+    let is_settled = effort.deadline.is_none() && classics.iter().any(is_at_bound);
+    let effort = &Effort { work: if is_settled { 0 } else { effort.work }, ..*effort };
+    let thinned = Overlay::thinned(topology);
+    let mut found = pack(Packing { goal, overlay: &thinned, effort, method }, by_paths);
+    let few_routes =
+        (0..topology.gpus()).all(|gpu| topology.peers(gpu).nth(WHOLE_GRAPH_PEERS).is_none());
+    if few_routes && goal.could_gain(&found, goal.limit.bandwidth.algbw, 0.04) {
+        let whole = Overlay::whole(topology);
+        if whole.edges.len() > thinned.edges.len() {
+            found.extend(pack(Packing { goal, overlay: &whole, effort, method }, by_paths));
+        }
+    }
+    found.extend(classics);
     found
 }
 

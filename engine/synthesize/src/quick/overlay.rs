@@ -5,10 +5,9 @@
 
 use std::ops::Range;
 
+use collsynth_bound::graph;
 use collsynth_model::{LinkKind, Rank, Resource, Topology};
 use itertools::Itertools;
-
-use collsynth_bound::graph;
 
 /// The peers that a GPU keeps inside its island, and across the network.
 const LOCAL_PEERS: usize = 31;
@@ -34,6 +33,8 @@ pub struct Overlay {
     /// For each GPU, the GPUs of its island, and the hops to and from the farthest of them.
     pub island_sizes: Vec<usize>,
     pub island_radii: Vec<u32>,
+    /// For each GPU, its place in its island.
+    pub rails: Vec<usize>,
 }
 
 impl Overlay {
@@ -71,9 +72,11 @@ impl Overlay {
             hops: graph::all_hops(peers),
             island_sizes: vec![0; peers.len()],
             island_radii: vec![0; peers.len()],
+            rails: vec![0; peers.len()],
         };
         for island in graph::islands(topology) {
-            for &gpu in &island {
+            for (rail, &gpu) in island.iter().enumerate() {
+                overlay.rails[gpu] = rail;
                 let hops = island
                     .iter()
                     .map(|&other| overlay.hops[gpu][other].max(overlay.hops[other][gpu]));

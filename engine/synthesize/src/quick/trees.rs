@@ -91,6 +91,9 @@ fn centres(overlay: &Overlay, chunks: u32, rng: &mut Rng) -> Vec<Rank> {
     if (chunks as usize) < gpus.len() {
         rng.shuffle(&mut gpus);
         gpus.sort_by_cached_key(|&gpu| overlay.hops[gpu].iter().max().copied());
+    } else {
+        // Chunks with roots on one rail travel together inside an island, and merge if adjacent.
+        gpus.sort_by_key(|&gpu| overlay.rails[gpu]);
     }
     gpus
 }

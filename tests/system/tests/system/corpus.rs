@@ -1,6 +1,6 @@
 //! Other people's topology files, from the file to a verified plan.
 
-use collsynth_formats::topology::{Options, load};
+use collsynth_formats::topology::{Options, load, load_network};
 use collsynth_model::Kind;
 use collsynth_synthesize::quick;
 
@@ -23,4 +23,20 @@ fn every_topology_file_gives_a_verified_plan_or_asks_for_the_model() {
         planned += 1;
     }
     assert!(planned >= 26);
+}
+
+#[test]
+fn every_slurm_file_gives_a_verified_plan() {
+    let Some(corpus) = path_from("COLLSYNTH_CORPUS") else { return };
+    let files = std::fs::read_dir(corpus.join("slurm")).unwrap();
+    let files = files.map(|file| file.unwrap().path().display().to_string());
+    let files: Vec<_> = files.filter(|file| file.ends_with(".conf")).collect();
+    assert!(files.len() >= 5);
+    for file in files {
+        let network = load_network(&file).unwrap();
+        let options = Options { network, nodes: Some(4), ..Options::default() };
+        let topology = load("dgx-h100", &options).expect(&file).topology;
+        let plan = quick(&request(&topology, Kind::Allreduce, 64 << 20)).expect(&file);
+        assert!(plan.predicted_us >= plan.bound_us, "{file}");
+    }
 }

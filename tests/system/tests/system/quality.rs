@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use collsynth_compile::compile;
 use collsynth_formats::topology::{Options, named_with};
 use collsynth_model::{Kind, Plan, Request, Topology};
 use collsynth_synthesize::{deep, quick};
@@ -99,4 +100,23 @@ fn no_classic_family_is_much_faster_than_the_portfolio() {
             assert!(best_us <= classic.predicted_us * 1.05, "{method} at {size}");
         }
     }
+}
+
+#[test]
+fn deep_trees_on_narrow_links_are_compiled_to_near_their_link_load() {
+    let first = quick(&request(&cluster("mi250", 1), Kind::Allreduce, GIB)).unwrap();
+    let mut best_us = first.predicted_us;
+    deep(&first, Duration::from_secs(30), &mut |plan| best_us = plan.predicted_us);
+    assert!(best_us <= 1.2 * first.bound_us, "{best_us} against {}", first.bound_us);
+}
+
+#[test]
+fn each_step_of_a_doubling_allreduce_can_be_one_message() {
+    let request = request(&cluster("full:16", 1), Kind::Allreduce, 1024);
+    let plan = quick(&Request { method: Some("doubling".into()), ..request }).unwrap();
+    let options = collsynth_compile::Options { lanes: 1, max_count: 64, ..Default::default() };
+    let program =
+        compile(plan.schedule.as_ref().unwrap(), &plan.request.topology, &options).unwrap();
+    let steps = program.ranks[0].blocks.iter().flat_map(|block| &block.steps);
+    assert_eq!(steps.filter(|step| step.op.sends()).count(), 8);
 }
