@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -73,6 +74,7 @@ def scale() -> None:
 
 def gains() -> None:
     """NCCL's predicted time over the plan's."""
+    os.chdir(REPOSITORY)
     sizes = "64K", "16M", "1G"
     header("Topology", *(f"{kind} {size}" for kind in ("allgather", "allreduce") for size in sizes))
     for topology in (

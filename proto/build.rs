@@ -12,6 +12,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     std::fs::write(out_dir.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
     tonic_prost_build::configure()
         .bytes(".collsynth.v1.FetchPlanResponse.data")
+        .enum_attribute(".", "#[non_exhaustive]")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())
 }

@@ -93,7 +93,7 @@ pub fn cut(program: &Program, part_bytes: u64) -> Launch {
         tiles: chunk_bytes.div_ceil(tile_bytes),
         chunks: program.chunks,
         tile_bytes: tile_bytes as u32,
-        most_steps: program.blocks().map(|(_, block)| block.steps.len()).max().unwrap_or(0) as u32,
+        most_steps: program.most_steps_in_a_block() as u32,
         absent_rank: NOBODY,
         ..Launch::default()
     }

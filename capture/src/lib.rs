@@ -3,7 +3,9 @@
 //!
 //! Internal to collsynth: this interface may change in any release.
 
-use std::io;
+use std::fs::Permissions;
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -14,7 +16,12 @@ pub fn prepare(command: &mut Command, folder: &Path) -> io::Result<()> {
     std::fs::create_dir_all(folder)?;
     let folder = folder.canonicalize()?;
     let library = folder.join("libnccl-profiler-collsynth.so");
-    std::fs::write(&library, LIBRARY)?;
+    // Another job may have the file mapped, and would crash if it were written in place.
+    let readable = Permissions::from_mode(0o644);
+    let mut draft =
+        tempfile::Builder::new().suffix(".so").permissions(readable).tempfile_in(&folder)?;
+    draft.write_all(LIBRARY)?;
+    draft.persist(&library)?;
     command.env("NCCL_PROFILER_PLUGIN", library).env("COLLSYNTH_CAPTURE_DIR", folder);
     Ok(())
 }

@@ -66,11 +66,23 @@ fn a_folder_that_cannot_be_written_does_not_fail_the_job() {
 }
 
 #[test]
+#[ignore = "needs a checkout of NCCL in COLLSYNTH_NCCL_SOURCE"]
 fn the_structures_are_those_of_nccls_headers() {
-    let Some(source) = std::env::var_os("COLLSYNTH_NCCL_SOURCE") else {
-        return eprintln!("skipped: COLLSYNTH_NCCL_SOURCE is not set");
-    };
+    let source = std::env::var_os("COLLSYNTH_NCCL_SOURCE").expect("COLLSYNTH_NCCL_SOURCE is set");
     let mut compiler = Command::new("c++");
     compiler.args(["-std=c++17", "-fsyntax-only", "tests/layouts.cpp", "-I"]);
     assert!(compiler.arg(Path::new(&source).join("src/include")).status().unwrap().success());
+}
+
+#[test]
+fn a_second_job_leaves_the_library_of_the_first_untouched() {
+    use std::os::unix::fs::MetadataExt;
+    let folder = tempfile::tempdir().unwrap();
+    let prepare = || {
+        collsynth_capture::prepare(&mut Command::new("true"), folder.path()).unwrap();
+        std::fs::File::open(folder.path().join("libnccl-profiler-collsynth.so")).unwrap()
+    };
+    let (first, second) = (prepare(), prepare());
+    assert_ne!(first.metadata().unwrap().ino(), second.metadata().unwrap().ino());
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
 }

@@ -4,13 +4,14 @@
 #[macro_use(print, println)]
 extern crate anstream;
 
+mod calibrate;
 mod exact;
 mod examples;
 mod failure;
 mod inspect;
 mod output;
+mod parse;
 mod plan;
-mod predict;
 mod profile;
 mod service;
 mod topology;
@@ -38,10 +39,10 @@ enum Command {
     Exact(exact::Command),
     #[command(flatten)]
     Inspect(inspect::Command),
-    #[command(flatten)]
-    Topology(topology::Command),
-    #[command(flatten)]
-    Predict(predict::Command),
+    /// Show how a topology was understood: its links, bounds and assumptions
+    Topology(Box<topology::Arguments>),
+    /// Fit a topology's link efficiency and latency to the output of nccl-tests
+    Calibrate(Box<calibrate::Arguments>),
     /// Find out what a job sends, and which plans it needs
     Profile(Box<profile::Arguments>),
     #[command(flatten)]
@@ -61,8 +62,8 @@ fn main() -> ExitCode {
         Command::Plan(arguments) => plan::run(&arguments, json),
         Command::Exact(command) => exact::run(command, json),
         Command::Inspect(command) => inspect::run(command, json),
-        Command::Topology(command) => topology::run(command, json),
-        Command::Predict(command) => predict::run(command, json),
+        Command::Topology(arguments) => topology::run(*arguments, json),
+        Command::Calibrate(arguments) => calibrate::run(&arguments, json),
         Command::Profile(arguments) => profile::run(&arguments, json),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,7 +1,7 @@
 //! What the commands print with: tables, JSON, times, progress and files.
 
 use std::io::{self, BufWriter, Stdout, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -68,6 +68,11 @@ pub fn write_stdout(
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written,
     }
+}
+
+/// Whether one of a command's files goes to stdout, where its report then must not.
+pub fn takes_stdout<const N: usize>(paths: [&Option<PathBuf>; N]) -> bool {
+    paths.into_iter().flatten().any(|path| path == "-")
 }
 
 /// Writes the file that `-o` names, where `-` is stdout.

@@ -195,3 +195,42 @@ fn a_reader_that_has_left_changes_neither_the_status_nor_stderr() {
         assert_eq!(String::from_utf8(output.stderr).unwrap(), folder.run(arguments, 0).1);
     }
 }
+
+#[test]
+fn solve_counts_rounds_in_the_unit_of_a_file_and_takes_any_scratch() {
+    let wide = r#"{"links": [[0,2,0,2], [2,0,2,0], [0,2,0,2], [2,0,2,0]]}"#;
+    let folder = Folder::with(&[("wide.json", wide)]);
+    for question in [
+        "allgather -t wide.json -c 2 --steps 2 -r 2",
+        "allreduce -t ring:3 --steps 1 --scratch 2147483647",
+        "gather -t line:3 --steps 2 -r 3 --method smt --scratch 4294967295",
+    ] {
+        assert_eq!(folder.json(&format!("solve {question}"), 0)["result"], "sat");
+    }
+}
+
+#[test]
+fn a_file_on_stdout_is_all_that_is_there() {
+    let folder = Folder::with(&[]);
+    folder.run("plan allgather -t ring:3 -s 1M --budget 0s -o plan", 0);
+    for (arguments, end) in [
+        ("show plan --html -", "</html>"),
+        ("plan allgather -t ring:3 -s 1K..2K --budget 0s --plot -", "</svg>"),
+        ("pareto allgather -t ring:3 --plot -", "</svg>"),
+        ("topology ring:3 --plot -", "</svg>"),
+    ] {
+        let (out, _) = folder.run(arguments, 0);
+        assert!(out.starts_with('<') && out.trim_end().ends_with(end), "{arguments}: {out}");
+    }
+}
+
+#[test]
+fn a_one_way_ring_in_a_taccl_file_keeps_its_links() {
+    let ring = "[[0,0,1], [1,0,0], [0,1,0]]";
+    let costs = ring.replace('1', "46");
+    let file = format!(
+        r#"{{"gpus_per_node": 3, "alpha": 0.3, "links": {ring}, "betas": {costs}, "invbws": {costs}}}"#
+    );
+    let folder = Folder::with(&[("ring.json", &file)]);
+    assert_eq!(folder.json("plan allgather -t ring.json -s 1M --budget 0s", 0)["ranks"], 3);
+}

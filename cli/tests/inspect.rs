@@ -211,7 +211,7 @@ fn export_writes_a_dialect_or_refuses() {
         r#"inplace="1" outofplace="0" minBytes="64" maxBytes="4096""#,
     );
     let ranged = folder.json("export pair.xml --format msccl-xml --sizes 1K..1M -o out.xml", 0);
-    assert_eq!((&ranged["min_bytes"], &ranged["max_bytes"]), (&json!(1024), &json!(1 << 20)));
+    assert_eq!((&ranged["min_size"], &ranged["max_size"]), (&json!(1024), &json!(1 << 20)));
 
     folder.write("far.xml", PAIR.replace(r#"chan="0""#, r#"chan="40""#));
     let refused = folder.run("export far.xml --format msccl-xml --runtime azure -o no.xml", 1);

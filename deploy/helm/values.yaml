@@ -34,7 +34,8 @@ worker:
 agent:
   enabled: true
   arguments: []
-  # On the node. A pod that mounts it reads its plans without a call to the server.
+  # On the node. A pod that mounts it, and sets COLLSYNTH_JOB_DIR to its jobs/ID, reads its plans
+  # without a call to the server.
   stageDir: /run/collsynth
   # Gives the agent sight of all GPUs, and reserves none.
   runtimeClassName: nvidia

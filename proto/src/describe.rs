@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use collsynth_model::{Kind, Runtime, format_size};
 
+use crate::job::parts_of;
 use crate::v1::run::Ending;
-use crate::{WireEnum, v1};
+use crate::{WireEnum, is_in_progress, v1};
 
 /// The text of a cell that has no value.
 pub const NOTHING: &str = "-";
@@ -74,7 +75,7 @@ pub fn entries(entries: &[v1::Entry]) -> Table {
         let of_plan =
             |cell: fn(&v1::PlanSummary) -> String| entry.plan.as_ref().map_or(NOTHING.into(), cell);
         let mut state = state_name(entry.state().as_str_name());
-        if matches!(entry.state(), v1::State::Queued | v1::State::Running) {
+        if is_in_progress(entry) {
             state = format!("{} {state}", state_name(entry.stage().as_str_name()));
         }
         if entry.pinned {
@@ -128,7 +129,7 @@ pub fn runs(runs: &[v1::Run]) -> Table {
             format_size(run.size),
             runtime_name(run.runtime)
         );
-        vec![format!("{:.12}", run.plan), run.node.clone(), list(&run.gpus), predicted, result]
+        vec![format!("{:.12}", run.plan_id), run.node.clone(), list(&run.gpus), predicted, result]
     };
     Table {
         header: &["plan", "node", "GPUs", "predicted", "measured on the agent"],
@@ -162,8 +163,7 @@ pub fn bindings(job: &v1::Job) -> Table {
         alike.entry(row).or_insert((binding, Vec::new())).1.push(binding.group);
     }
     let rows = alike.into_values().filter_map(|(binding, groups)| {
-        let set = job.spec.as_ref()?.group_sets.get(binding.group_set as usize)?;
-        let need = set.needs.get(binding.need as usize)?;
+        let (set, _, need) = parts_of(job.spec.as_ref()?, binding)?;
         let plan = binding.plan.as_ref();
         let sizes =
             BTreeSet::from([binding.min_size, binding.max_size]).into_iter().map(format_size);
@@ -187,12 +187,11 @@ pub fn bindings(job: &v1::Job) -> Table {
 }
 
 /// For each node, the reasons for which groups with a rank on it use NCCL.
-pub fn fallbacks_by_node(job: &v1::Job) -> BTreeMap<&str, BTreeSet<&str>> {
+fn fallbacks_by_node(job: &v1::Job) -> BTreeMap<&str, BTreeSet<&str>> {
     let mut reasons = BTreeMap::<_, BTreeSet<_>>::new();
     let Some(spec) = &job.spec else { return reasons };
     for binding in &job.bindings {
-        let set = spec.group_sets.get(binding.group_set as usize);
-        let group = set.and_then(|set| set.groups.get(binding.group as usize));
+        let group = parts_of(spec, binding).map(|(_, group, _)| group);
         let Some((group, fallback)) = group.zip(binding.fallback.as_ref()) else { continue };
         for place in group.ranks.iter().filter_map(|&rank| spec.ranks.get(rank as usize)) {
             reasons.entry(place.node.as_str()).or_default().insert(fallback.reason.as_str());
@@ -203,7 +202,7 @@ pub fn fallbacks_by_node(job: &v1::Job) -> BTreeMap<&str, BTreeSet<&str>> {
 
 pub fn staging(job: &v1::Job) -> Table {
     let mut fallbacks = fallbacks_by_node(job);
-    let rows = job.nodes.iter().map(|node| {
+    let rows = job.stagings.iter().map(|node| {
         let state = state_name(node.state().as_str_name()).replace('_', " ");
         let state =
             if node.message.is_empty() { state } else { format!("{state}: {}", node.message) };
@@ -241,7 +240,8 @@ fn request_name(request: &v1::RequestSummary) -> String {
     let mut details = collective_name(&request.collective, request.root, request.in_place);
     let runtime = runtime_name(request.runtime);
     details.extend((runtime != Runtime::default().name()).then(|| runtime.into()));
-    details.extend((!request.method.is_empty()).then(|| format!("{} only", request.method)));
+    details
+        .extend((!request.only_method.is_empty()).then(|| format!("{} only", request.only_method)));
     details.join(", ")
 }
 

@@ -65,6 +65,7 @@ fn checksum_field(body: &[u8]) -> Vec<u8> {
 
 impl v1::PlanFile {
     /// This message as a file, with a fresh checksum.
+    #[doc(hidden)]
     pub fn into_bytes(mut self) -> Vec<u8> {
         self.checksum.clear();
         let mut bytes = self.encode_to_vec();

@@ -5,6 +5,7 @@
 mod convert;
 pub mod describe;
 mod file;
+pub mod job;
 pub mod objects;
 
 pub use convert::{Invalid, WireEnum};
@@ -18,6 +19,16 @@ pub mod v1 {
 
 /// What gRPC reflection serves.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
+/// Whether work on the entry is queued or running.
+pub fn is_in_progress(entry: &v1::Entry) -> bool {
+    matches!(entry.state(), v1::State::Queued | v1::State::Running)
+}
+
+/// As gRPC spells it, such as `NOT_FOUND`.
+pub fn code_name(code: tonic::Code) -> String {
+    heck::ToShoutySnakeCase::to_shouty_snake_case(&*format!("{code:?}"))
+}
 
 /// Whether this can name a job, a node or a group set. Such a name is safe as a file's name.
 pub fn is_name(text: &str) -> bool {

@@ -1,8 +1,10 @@
 //! The service's messages as JSON, which `--json` prints and the Python client reads.
 
+use collsynth_model::Kind;
 use serde_json::{Value, json};
 
 use crate::describe::{hit_rate, kind_name, runtime_name, state_name};
+use crate::job::parts_of;
 use crate::v1;
 use crate::v1::run::Ending;
 
@@ -34,13 +36,13 @@ pub fn entry(entry: &v1::Entry) -> Value {
     json!({
         "key": entry.key,
         "collective": request.collective,
-        "root": request.root,
+        "root": root(&request.collective, request.root),
         "in_place": request.in_place,
         "ranks": request.ranks,
         "nodes": request.nodes,
         "size": request.size,
         "runtime": runtime_name(request.runtime),
-        "method": Some(&request.method).filter(|method| !method.is_empty()),
+        "only_method": Some(&request.only_method).filter(|method| !method.is_empty()),
         "plan": entry.plan.as_ref().map(plan),
         "pinned": entry.pinned,
         "state": state_name(entry.state().as_str_name()),
@@ -48,8 +50,8 @@ pub fn entry(entry: &v1::Entry) -> Value {
         "failure": entry.failure.as_ref().map(failure),
         "hits": entry.hits,
         "syntheses": entry.syntheses,
-        "created": entry.create_time.map(|time| time.to_string()),
-        "used": entry.use_time.map(|time| time.to_string()),
+        "create_time": entry.create_time.map(|time| time.to_string()),
+        "use_time": entry.use_time.map(|time| time.to_string()),
     })
 }
 
@@ -69,19 +71,19 @@ pub fn plan(plan: &v1::PlanSummary) -> Value {
 pub fn run(run: &v1::Run) -> Value {
     let (measured, failure) = match &run.ending {
         Some(Ending::Measurement(v1::Measurement { device, size, measured_us })) => {
-            (json!({ "device": device, "size": size, "time_us": measured_us }), None)
+            (json!({ "device": device, "size": size, "measured_us": measured_us }), None)
         }
         Some(Ending::Failure(why)) => (Value::Null, Some(why)),
         None => (Value::Null, None),
     };
     json!({
-        "plan": run.plan,
+        "plan_id": run.plan_id,
         "node": run.node,
         "gpus": run.gpus,
         "size": run.size,
         "predicted_us": run.predicted_us,
-        "predicted_for": runtime_name(run.runtime),
-        "measured": measured,
+        "runtime": runtime_name(run.runtime),
+        "measurement": measured,
         "failure": failure,
     })
 }
@@ -91,33 +93,45 @@ pub fn job_summary(job: &v1::JobSummary) -> Value {
         "id": job.id,
         "state": state_name(job.state().as_str_name()),
         "ranks": job.ranks,
+        "nodes": job.nodes,
         "ready_nodes": job.ready_nodes,
         "fallbacks": job.fallbacks,
-        "created": job.create_time.map(|time| time.to_string()),
-        "ends": job.end_time.map(|time| time.to_string()),
+        "create_time": job.create_time.map(|time| time.to_string()),
+        "end_time": job.end_time.map(|time| time.to_string()),
+    })
+}
+
+/// A binding, but for its group and its plan.
+pub fn binding(binding: &v1::Binding, need: &v1::Need) -> Value {
+    json!({
+        "collective": kind_name(need.kind),
+        "root": root(kind_name(need.kind), need.root),
+        "in_place": need.in_place,
+        "min_size": binding.min_size,
+        "max_size": binding.max_size,
+        "fallback": binding.fallback.as_ref().map(failure),
     })
 }
 
 pub fn job(job: &v1::Job) -> Value {
-    let sets = job.spec.as_ref().map_or(&[][..], |spec| &spec.group_sets);
-    let binding = |binding: &v1::Binding| {
-        let set = sets.get(binding.group_set as usize)?;
-        let need = set.needs.get(binding.need as usize)?;
-        Some(json!({
-            "set": set.name,
-            "ranks": set.groups.get(binding.group as usize)?.ranks,
-            "collective": kind_name(need.kind),
-            "root": need.root,
-            "min_size": binding.min_size,
-            "max_size": binding.max_size,
-            "plan": binding.plan.as_ref().map(plan),
-            "fallback": binding.fallback.as_ref().map(failure),
-        }))
+    let in_full = |bound: &v1::Binding| {
+        let (set, group, need) = parts_of(job.spec.as_ref()?, bound)?;
+        let mut object = binding(bound, need);
+        object["set"] = json!(set.name);
+        object["ranks"] = json!(group.ranks);
+        object["plan"] = json!(bound.plan.as_ref().map(plan));
+        Some(object)
     };
-    let staging = |node: &v1::Staging| json!({ "node": node.node, "state": state_name(node.state().as_str_name()), "message": node.message });
+    let staging = |staging: &v1::Staging| {
+        json!({
+            "node": staging.node,
+            "state": state_name(staging.state().as_str_name()),
+            "message": Some(&staging.message).filter(|message| !message.is_empty()),
+        })
+    };
     let mut object = job_summary(&job.summary.clone().unwrap_or_default());
-    object["bindings"] = job.bindings.iter().filter_map(binding).collect();
-    object["nodes"] = job.nodes.iter().map(staging).collect();
+    object["bindings"] = job.bindings.iter().filter_map(in_full).collect();
+    object["stagings"] = job.stagings.iter().map(staging).collect();
     object["runs"] = job.runs.iter().map(run).collect();
     object
 }
@@ -130,10 +144,14 @@ pub fn node(node: &v1::Node) -> Value {
         "device": node.device,
         "silent": node.silent,
         "live_jobs": node.live_jobs,
-        "seen": node.seen_time.map(|time| time.to_string()),
+        "seen_time": node.seen_time.map(|time| time.to_string()),
     })
 }
 
 fn failure(failure: &v1::Failure) -> Value {
     json!({ "reason": failure.reason, "message": failure.message })
+}
+
+fn root(collective: &str, root: u32) -> Option<u32> {
+    collective.parse().is_ok_and(Kind::has_root).then_some(root)
 }

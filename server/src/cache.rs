@@ -3,12 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use collsynth_model::{Kind, PlanId, RequestKey};
+use collsynth_model::Kind;
 use collsynth_proto::v1::cache_server::Cache;
 use collsynth_proto::{WireEnum, decode_plan, v1};
-use collsynth_store::{
-    Author, Candidate, Entry, Error, Filter, Published, Reason, Submission, Verdict,
-};
+use collsynth_store::{Author, Candidate, Error, Filter, Published, Reason, Submission, Verdict};
 use collsynth_verify::verify;
 use prost::Message;
 use tonic::{Code, Request, Response, Status};
@@ -103,8 +101,11 @@ impl Cache for Service {
         let v1::SubmitProgramRequest { request, program, pin } = call.into_inner();
         let request = request.ok_or_else(|| invalid("the request is missing"))?;
         let program = program.ok_or_else(|| invalid("the program is missing"))?;
+        if request.collective.as_ref().is_some_and(|it| it.kind() == v1::Kind::Custom) {
+            return Err(invalid("the cache takes no custom collectives"));
+        }
         let (request, _) = self.0.resolve(request).await?;
-        let candidate = self.0.judge(&request, program).await?;
+        let candidate = self.0.price_submission(&request, program).await?;
 
         let key = self.0.enter_resolved(&request, Duration::ZERO).await?.key();
         // A synthesis that ends with no plan only leaves nothing to beat.
@@ -127,16 +128,17 @@ impl Cache for Service {
 }
 
 impl Shared {
-    async fn judge(
+    async fn price_submission(
         &self,
         request: &collsynth_model::Request,
         program: v1::Program,
     ) -> Result<Candidate, Status> {
         let request = v1::Request::from(request).encode_to_vec();
-        let judging = self
-            .store
-            .judge(Submission { request, program: program.encode_to_vec() }, self.engine.version);
-        let verdict = self.stop.run_until_cancelled(judging).await.ok_or_else(errors::stopping)?;
+        let pricing = self.store.price_submission(
+            Submission { request, program: program.encode_to_vec() },
+            self.engine.version,
+        );
+        let verdict = self.unless_stopping(pricing).await?;
         let failed = |why| errors::status(Code::Aborted, Reason::SolverFailed.name(), why);
         match verdict.map_err(of_store)? {
             Verdict::Refused(why) => Err(invalid(why)),
@@ -149,29 +151,6 @@ impl Shared {
                 self.compute(move || check().map_err(|error| failed(error.to_string()))).await
             }
         }
-    }
-
-    pub async fn entry(&self, key: RequestKey) -> Result<Entry, Status> {
-        self.store.entry(key).await.map_err(of_store)?.ok_or_else(errors::evicted)
-    }
-
-    pub async fn entry_in_full(&self, prefix: &str) -> Result<v1::GetEntryResponse, Status> {
-        let key = self.find_entry(prefix).await?;
-        self.record_usage().await;
-        let plans = self.store.plans_of(key).await.map_err(of_store)?;
-        Ok(v1::GetEntryResponse {
-            entry: Some(messages::entry(self.entry(key).await?)),
-            plans: plans.into_iter().map(messages::plan).collect(),
-            runs: self.store.runs_of_entry(key).await.map_err(of_store)?,
-        })
-    }
-
-    pub async fn find_entry(&self, prefix: &str) -> Result<RequestKey, Status> {
-        self.store.find_entry(&prefix.parse().map_err(of_store)?).await.map_err(of_store)
-    }
-
-    pub async fn find_plan(&self, prefix: &str) -> Result<PlanId, Status> {
-        self.store.find_plan(&prefix.parse().map_err(of_store)?).await.map_err(of_store)
     }
 }
 

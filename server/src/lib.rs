@@ -7,6 +7,7 @@ mod arguments;
 mod cache;
 mod dispatch;
 mod errors;
+mod lookup;
 mod messages;
 mod metrics;
 mod planner;
@@ -26,18 +27,20 @@ use collsynth_proto::v1::planner_server::PlannerServer;
 use collsynth_store::{Changes, Store, Usage, continue_trace};
 use futures::future::LocalBoxFuture;
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
+use tonic::{Code, Status};
 use tower::ServiceBuilder;
 use tower::limit::GlobalConcurrencyLimitLayer;
 
 use crate::access::{Gate, Role};
 pub use crate::access::{Tokens, TokensError};
+use crate::lookup::HotFiles;
 use crate::metrics::Metrics;
-use crate::planner::HotFiles;
 use crate::requests::Resolver;
 
 const PLANNER_MESSAGE_BYTES: usize = 8 << 20;
@@ -51,7 +54,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(30);
 /// An idle or stalled connection would hold up a graceful shutdown for ever.
 const DRAIN: Duration = Duration::from_secs(2);
 
-type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
+type Reply<T> = Result<tonic::Response<T>, Status>;
 
 pub struct Config {
     pub engine: Engine,
@@ -97,12 +100,32 @@ struct Shared {
     engine: Engine,
     limits: Limits,
     resolver: Resolver,
+    cores: Arc<Semaphore>,
     changes: Changes,
     hot_files: HotFiles,
     usage: Mutex<Usage>,
     metrics: Metrics,
     is_ready: AtomicBool,
     stop: CancellationToken,
+}
+
+impl Shared {
+    async fn unless_stopping<T>(&self, waiting: impl Future<Output = T>) -> Result<T, Status> {
+        self.stop.run_until_cancelled(waiting).await.ok_or_else(errors::stopping)
+    }
+
+    /// Runs work that takes the processor away from the threads that answer calls, a few at a time.
+    async fn compute<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let turn = self.cores.clone().acquire_owned().await;
+        let working = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            work()
+        });
+        working.await.map_err(|panic| errors::status(Code::Internal, "INTERNAL", panic))?
+    }
 }
 
 /// Serves until `stop`, and then ends the calls that are waiting with UNAVAILABLE.
@@ -128,6 +151,9 @@ async fn serve_until_stopped(
         engine,
         limits,
         resolver: Resolver::default(),
+        cores: Arc::new(Semaphore::new(
+            2 * std::thread::available_parallelism().map_or(1, usize::from),
+        )),
         changes: Changes::default(),
         hot_files: HotFiles::default(),
         usage: Mutex::default(),

@@ -31,7 +31,7 @@ pub fn entry(entry: Entry) -> v1::Entry {
             size: entry.size as u64,
             in_place: entry.in_place,
             runtime: entry.runtime,
-            method: entry.only_method,
+            only_method: entry.only_method,
         }),
         plan: entry.plan.map(plan),
         pinned: entry.pinned,

@@ -11,7 +11,7 @@ use collsynth_store::Stats;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use prost::Message;
@@ -65,8 +65,10 @@ pub async fn count_call(
     if let Some(method) = method {
         let status = response.headers().get("grpc-status");
         let code = status.map_or(Code::Ok, |status| Code::from_bytes(status.as_bytes()));
-        calls.get_or_create(&[("method", method.clone()), ("code", format!("{code:?}"))]).inc();
-        seconds.get_or_create(&[("method", method.clone())]).observe(began.elapsed().as_secs_f64());
+        calls
+            .get_or_create(&[("rpc", method.clone()), ("code", collsynth_proto::code_name(code))])
+            .inc();
+        seconds.get_or_create(&[("rpc", method.clone())]).observe(began.elapsed().as_secs_f64());
     }
     response
 }
@@ -101,17 +103,25 @@ fn register_stats(registry: &mut Registry, stats: &Stats) {
         ("failed_entries", "Those whose last synthesis failed", stats.failed_entries),
         ("plans", "Stored plans", stats.plans),
         ("plan_bytes", "The size of their files", stats.plan_bytes),
-        ("quick_queued", "First plans that wait for a worker", stats.quick_queued),
-        ("quick_running", "First plans being made", stats.quick_running),
-        ("deep_queued", "Searches that wait for a worker", stats.deep_queued),
-        ("deep_running", "Searches under way", stats.deep_running),
         ("live_jobs", "Jobs that have neither ended nor expired", stats.live_jobs),
         ("nodes", "Registered nodes", stats.nodes),
         ("silent_nodes", "Those whose agents are silent", stats.silent_nodes),
     ] {
         registry.register(name, help, ConstGauge::new(value));
     }
-    for (name, gap) in [("median_gap", stats.median_gap), ("largest_gap", stats.largest_gap)] {
+    let syntheses = Family::<Labels<2>, Gauge>::default();
+    for (stage, state, count) in [
+        ("quick", "queued", stats.quick_queued),
+        ("quick", "running", stats.quick_running),
+        ("deep", "queued", stats.deep_queued),
+        ("deep", "running", stats.deep_running),
+    ] {
+        syntheses.get_or_create(&[("stage", stage.into()), ("state", state.into())]).set(count);
+    }
+    registry.register("syntheses", "Those that wait for a worker, or have one", syntheses);
+    for (name, gap) in
+        [("median_gap_ratio", stats.median_gap), ("largest_gap_ratio", stats.largest_gap)]
+    {
         if let Some(gap) = gap {
             registry.register(name, "Predicted time over bound, minus 1", ConstGauge::new(gap));
         }

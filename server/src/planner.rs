@@ -3,23 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use collsynth_model::{PlanId, RequestKey};
+use collsynth_model::RequestKey;
 use collsynth_proto::v1;
 use collsynth_proto::v1::planner_server::Planner;
 use collsynth_store::{PIECE_BYTES, Waiter};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use prost::bytes::Bytes;
 use tonic::{Request, Response, Status};
 
 use crate::access::Role;
 use crate::arguments::duration;
-use crate::errors::{self, invalid, of_store, over_limit};
+use crate::errors::{self, invalid, over_limit};
 use crate::{Shared, messages};
 
 const USUAL_BUDGET: Duration = Duration::from_secs(5);
 const MOST_REQUESTS: usize = 1000;
 const REQUESTS_AT_ONCE: usize = 16;
-const HOT_FILE_BYTES: u64 = 512 << 20;
 
 pub struct Service(pub Arc<Shared>);
 
@@ -99,13 +97,6 @@ impl Shared {
     pub fn budget(&self, given: Option<prost_types::Duration>) -> Result<Duration, Status> {
         duration("budget", given, USUAL_BUDGET, self.limits.budget)
     }
-
-    pub async fn plan_file(&self, prefix: &str) -> Result<(PlanId, Bytes), Status> {
-        // Asking the database even for a hot file makes a ban or an eviction hold on every server.
-        let id = self.find_plan(prefix).await?;
-        let read = async { self.store.plan_file(id).await.map(Bytes::from) };
-        Ok((id, self.hot_files.0.get_or_insert_async(&id, read).await.map_err(of_store)?))
-    }
 }
 
 /// It reads the entry only when its caller is ready for more, so a stalled one queues nothing.
@@ -120,11 +111,10 @@ impl Watch {
     async fn next(&mut self) -> Result<Option<v1::Entry>, Status> {
         loop {
             if let Some(sent) = &self.sent {
-                if !matches!(sent.state(), v1::State::Queued | v1::State::Running) {
+                if !collsynth_proto::is_in_progress(sent) {
                     return Ok(None);
                 }
-                let changed = self.shared.stop.run_until_cancelled(self.changes.next());
-                changed.await.ok_or_else(errors::stopping)?;
+                self.shared.unless_stopping(self.changes.next()).await?;
             }
             let entry = self.shared.entry(self.key).await?;
             errors::check_has_hope(&entry)?;
@@ -135,24 +125,5 @@ impl Watch {
                 return Ok(Some(entry));
             }
         }
-    }
-}
-
-/// Plan files that were fetched lately. A thousand agents that pull one plan cause one read.
-pub struct HotFiles(quick_cache::sync::Cache<PlanId, Bytes, FileBytes>);
-
-#[derive(Clone)]
-struct FileBytes;
-
-impl quick_cache::Weighter<PlanId, Bytes> for FileBytes {
-    fn weight(&self, _: &PlanId, file: &Bytes) -> u64 {
-        file.len() as u64
-    }
-}
-
-impl Default for HotFiles {
-    fn default() -> Self {
-        // With so few items expected there is one shard, so one file may take all the room.
-        Self(quick_cache::sync::Cache::with_weighter(32, HOT_FILE_BYTES, FileBytes))
     }
 }

@@ -10,8 +10,7 @@ use collsynth_proto::v1::request::Guidance;
 use collsynth_store::{Demand, Entry};
 use prost::Message;
 use sha2::{Digest, Sha256};
-use tokio::sync::Semaphore;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use crate::Shared;
 use crate::errors::{self, invalid, of_store, over_limit};
@@ -22,7 +21,6 @@ const REMEMBERED_MESSAGES: usize = 100_000;
 pub struct Resolver {
     /// By the hash of the message. Finding a key takes a topology's routes, which a hit must not pay for.
     known: quick_cache::sync::Cache<[u8; 32], Known>,
-    cores: Arc<Semaphore>,
 }
 
 #[derive(Clone)]
@@ -33,9 +31,7 @@ struct Known {
 
 impl Default for Resolver {
     fn default() -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let known = quick_cache::sync::Cache::new(REMEMBERED_MESSAGES);
-        Self { known, cores: Arc::new(Semaphore::new(2 * cores)) }
+        Self { known: quick_cache::sync::Cache::new(REMEMBERED_MESSAGES) }
     }
 }
 
@@ -91,7 +87,7 @@ impl Shared {
             if entry.plan.is_some() {
                 return Ok(entry);
             }
-            self.stop.run_until_cancelled(changes.next()).await.ok_or_else(errors::stopping)?;
+            self.unless_stopping(changes.next()).await?;
         }
     }
 
@@ -119,18 +115,5 @@ impl Shared {
             Ok((request, notes))
         })
         .await
-    }
-
-    /// Runs work that takes the processor away from the threads that answer calls, a few at a time.
-    pub async fn compute<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> Result<T, Status> + Send + 'static,
-    ) -> Result<T, Status> {
-        let turn = self.resolver.cores.clone().acquire_owned().await;
-        let working = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            work()
-        });
-        working.await.map_err(|panic| errors::status(Code::Internal, "INTERNAL", panic))?
     }
 }

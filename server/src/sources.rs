@@ -1,6 +1,6 @@
 //! Topologies as callers give them. Nothing here touches the file system.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use collsynth_formats::topology::{self, Node, Options};
 use collsynth_model::Topology;
 use collsynth_proto::v1;
@@ -12,13 +12,15 @@ const MISSING: &str =
 
 /// Also returns what was assumed, or is doubtful.
 pub fn read_topology(machine: Option<Machine>) -> anyhow::Result<(Topology, Vec<String>)> {
-    let source = match machine.context(MISSING)? {
-        Machine::Topology(links) => return Ok((links.try_into()?, Vec::new())),
-        Machine::TopologySource(source) => source,
+    let source = match machine {
+        Some(Machine::Topology(links)) => return Ok((links.try_into()?, Vec::new())),
+        Some(Machine::TopologySource(source)) => source,
+        _ => bail!(MISSING),
     };
-    let loaded = match source.source.as_ref().context(MISSING)? {
-        Source::Name(name) => topology::named_with(name, &options(&source)?)?,
-        Source::Text(text) => topology::parse(text, &options(&source)?)?,
+    let loaded = match &source.source {
+        Some(Source::Name(name)) => topology::named_with(name, &options(&source)?)?,
+        Some(Source::Text(text)) => topology::parse(text, &options(&source)?)?,
+        _ => bail!(MISSING),
     };
     Ok((loaded.topology, [loaded.warnings, loaded.assumptions].concat()))
 }
@@ -31,7 +33,7 @@ pub fn read_node(source: &v1::TopologySource) -> anyhow::Result<Node> {
     match &source.source {
         Some(Source::Name(name)) => Ok(Node::named(name, &options(source)?)?),
         Some(Source::Text(text)) => Ok(Node::parse(text, &options(source)?)?),
-        None => bail!("the topology needs a name or a text"),
+        _ => bail!("the topology needs a name or a text"),
     }
 }
 

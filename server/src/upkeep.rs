@@ -38,7 +38,7 @@ impl Shared {
 
     /// Never returns.
     pub async fn keep_up(&self, health: &HealthReporter, gate: &Gate, retention: Duration) {
-        let check_in = async {
+        let tick = async {
             loop {
                 sleep(TICK).await;
                 let is_ready = self.store.is_reachable().await;
@@ -72,7 +72,7 @@ impl Shared {
                 }
             }
         };
-        tokio::join!(self.changes.listen(&self.store), check_in, count, sweep);
+        tokio::join!(self.changes.listen(&self.store), tick, count, sweep);
     }
 
     pub fn usage(&self) -> MutexGuard<'_, Usage> {

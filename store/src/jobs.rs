@@ -151,7 +151,7 @@ impl Store {
             nodes.into_iter().map(|(node, state, message)| v1::Staging { node, state, message });
         Ok(v1::Job {
             summary: Some(self.job_summary(id).await?),
-            nodes: nodes.collect(),
+            stagings: nodes.collect(),
             runs: self.runs_of_job(id).await?,
             ..v1::Job::decode(fixed.as_slice()).map_err(Error::database)?
         })

@@ -96,7 +96,7 @@ impl Store {
             Author::Worker(task) => (Some(task.ticket), false),
             Author::Operator { pin } => (None, pin),
         };
-        // Rescoring is too slow to do under the lock, so start again if the incumbent has changed.
+        // Repricing is too slow to do under the lock, so start again if the incumbent has changed.
         loop {
             let incumbent = self.incumbent(candidate).await?;
             let mut transaction = self.pool.begin().await?;
@@ -157,6 +157,9 @@ impl Store {
         if is_stand_in && !candidate.is_stand_in {
             return Ok(Some((id, f64::INFINITY)));
         }
+        if candidate.is_stand_in && !is_stand_in {
+            return Ok(Some((id, f64::NEG_INFINITY)));
+        }
         if priced_by == candidate.engine_version as i32 {
             return Ok(Some((id, predicted_us)));
         }
@@ -164,10 +167,10 @@ impl Store {
             Err(Error::Damaged | Error::NotFound(_)) => return Ok(None),
             file => file?,
         };
-        let rescored =
+        let repriced =
             tokio::task::spawn_blocking(move || repriced_us(&decode_plan(&file).ok()?).ok());
-        let rescored = rescored.await.ok().flatten();
-        Ok(Some((id, rescored.unwrap_or(predicted_us))))
+        let repriced = repriced.await.ok().flatten();
+        Ok(Some((id, repriced.unwrap_or(predicted_us))))
     }
 
     /// All stored plans of an entry, the fastest first.
@@ -212,7 +215,8 @@ impl Store {
             .await?;
         let fell_back = sqlx::query(
             "update entries set best_id = (
-                select id from plans where key = $1 and id <> all($2) order by predicted_us limit 1
+                select id from plans where key = $1 and id <> all($2)
+                order by only_method not in ('', method), predicted_us limit 1
             ) where key = $1 and best_id = any($2)",
         );
         let fell_back = fell_back.bind(key.0).bind(ids).execute(&mut *transaction).await?;

@@ -49,7 +49,7 @@ impl From<Row> for v1::Run {
         Self {
             id: row.id as u64,
             node: row.node,
-            plan: PlanId(row.plan_id).to_string(),
+            plan_id: PlanId(row.plan_id).to_string(),
             gpus: row.gpus.into_iter().map(|gpu| gpu as u32).collect(),
             timeout: Duration::from_millis(row.timeout_ms as u64).try_into().ok(),
             size: row.size as u64,

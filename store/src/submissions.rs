@@ -26,7 +26,11 @@ pub enum Verdict {
 
 impl Store {
     /// Queues the program, and waits for a worker of at least this engine version.
-    pub async fn judge(&self, submission: Submission, engine_version: u32) -> Result<Verdict> {
+    pub async fn price_submission(
+        &self,
+        submission: Submission,
+        engine_version: u32,
+    ) -> Result<Verdict> {
         let mut transaction = self.pool.begin().await?;
         let insert = "insert into submissions (request, program) values ($1, $2) returning id";
         let insert = sqlx::query_scalar(insert).bind(submission.request).bind(submission.program);

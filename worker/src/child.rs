@@ -55,7 +55,7 @@ pub fn run_child() -> anyhow::Result<()> {
 fn synthesize(order: Order, offer: &mut impl FnMut(&Verified<Plan>)) -> anyhow::Result<()> {
     let began = Instant::now();
     let incumbent = match order.incumbent {
-        Some(file) => rescored(decode_plan(&file)?)?,
+        Some(file) => repriced(decode_plan(&file)?)?,
         None => {
             let first = quick(&request_of(&order)?)?;
             offer(&first);
@@ -79,6 +79,6 @@ fn request_of(order: &Order) -> anyhow::Result<Request> {
 }
 
 /// Another version of the simulator may have priced the plan.
-fn rescored(plan: Plan) -> anyhow::Result<Verified<Plan>> {
+fn repriced(plan: Plan) -> anyhow::Result<Verified<Plan>> {
     Ok(verify(Plan { predicted_us: repriced_us(&plan)?, ..plan })?)
 }

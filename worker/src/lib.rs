@@ -47,7 +47,7 @@ pub async fn run(store: Store, config: Config, stop: CancellationToken) {
             async move {
                 match queued {
                     Queued::Task(task) => runner.run(task).await,
-                    Queued::Submission(id) => runner.judge(id).await,
+                    Queued::Submission(id) => runner.price_submission(id).await,
                 }
             }
         })

@@ -9,7 +9,7 @@ use crate::frame::{Finding, Order};
 use crate::solver::Solver;
 
 impl Worker {
-    pub(crate) async fn judge(&self, id: i64) -> Result<()> {
+    pub(crate) async fn price_submission(&self, id: i64) -> Result<()> {
         let Some(submission) = self.store.submission(id).await? else { return Ok(()) };
         self.store.give_verdict(id, self.verdict(submission).await).await
     }

@@ -51,7 +51,7 @@ impl Repeat {
     }
 
     /// One launch, made in the same way.
-    pub(crate) fn shortest(self) -> Self {
+    pub fn shortest(self) -> Self {
         Self { launches: 1, graph_replays: self.graph_replays.min(1) }
     }
 }

@@ -28,8 +28,8 @@ pub struct Bandwidth {
     pub size: u64,
     /// The number of rings that was fastest.
     pub rings: u32,
-    pub kernel_gbps: f64,
-    pub copy_gbps: f64,
+    pub kernel_gigabytes_per_second: f64,
+    pub copy_gigabytes_per_second: f64,
     pub ratio: f64,
     /// The targets are for GPUs, so the host has no verdict.
     pub meets_target: Option<bool>,
@@ -75,7 +75,8 @@ fn issue(executor: &Executor, operations: &[Operation], rounds: u32) -> Result<D
 fn bandwidth(device: &Device) -> Result<Bandwidth, Error> {
     let (size, choices, launches): (u64, &[u32], _) =
         if device.is_gpu() { (256 << 20, &[8, 16, 32, 64], 10) } else { (4 << 20, &[1], 1) };
-    let (mut kernel_gbps, mut copy_gbps, mut best, mut wrong) = (0.0, 0f64, 0, 0);
+    let (mut kernel_gigabytes_per_second, mut copy_gigabytes_per_second, mut best, mut wrong) =
+        (0.0, 0f64, 0, 0);
     for &rings in choices {
         let options = collsynth_compile::Options {
             paired: true,
@@ -90,9 +91,9 @@ fn bandwidth(device: &Device) -> Result<Bandwidth, Error> {
         };
         wrong += executor.check(0, Repeat::ONCE)?;
         let time = seconds(|| executor.run(Repeat::launches(launches)))?;
-        let gbps = executor.bytes_touched() as f64 / time / 1e9;
-        if gbps > kernel_gbps {
-            (kernel_gbps, best) = (gbps, rings);
+        let rate = executor.bytes_touched() as f64 / time / 1e9;
+        if rate > kernel_gigabytes_per_second {
+            (kernel_gigabytes_per_second, best) = (rate, rings);
         }
         // Each rank's buffers in turn, so that the copy too cannot live in a cache.
         let ranks = executor.layout.ranks.iter();
@@ -100,11 +101,20 @@ fn bandwidth(device: &Device) -> Result<Bandwidth, Error> {
             .map(|rank| Operation { to: rank.output, from: rank.input, adds: false })
             .collect();
         let time = seconds(|| issue(&executor, &copies, launches))?;
-        copy_gbps = copy_gbps.max((2 * size * RANKS as u64) as f64 / time / 1e9);
+        copy_gigabytes_per_second =
+            copy_gigabytes_per_second.max((2 * size * RANKS as u64) as f64 / time / 1e9);
     }
-    let ratio = kernel_gbps / copy_gbps;
+    let ratio = kernel_gigabytes_per_second / copy_gigabytes_per_second;
     let meets_target = device.is_gpu().then_some(ratio >= LEAST_BANDWIDTH_RATIO);
-    Ok(Bandwidth { size, rings: best, kernel_gbps, copy_gbps, ratio, meets_target, wrong })
+    Ok(Bandwidth {
+        size,
+        rings: best,
+        kernel_gigabytes_per_second,
+        copy_gigabytes_per_second,
+        ratio,
+        meets_target,
+        wrong,
+    })
 }
 
 fn latency(device: &Device) -> Result<Latency, Error> {

@@ -16,7 +16,6 @@ use crate::{DataType, Device, Error, Executor, Operator, Options, Repeat, Troubl
 const RANKS_ON_ONE_GPU: usize = 8;
 const MOST_GPUS: usize = 16;
 const STAND_IN_GPUS: usize = 5;
-const PROTOCOLS: [Protocol; 2] = [Protocol::Simple, Protocol::Ll];
 /// A first run that hangs must not use up the suite's five minutes.
 const TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -140,7 +139,8 @@ impl Suite<'_> {
 
     fn collectives(&mut self) -> Outcome {
         for kind in Kind::STANDARD.into_iter().chain([Kind::Scan]) {
-            for (shape, protocol) in Shape::ALL.into_iter().flat_map(|s| PROTOCOLS.map(|p| (s, p)))
+            for (shape, protocol) in
+                Shape::ALL.into_iter().flat_map(|s| Protocol::SAFE.map(|p| (s, p)))
             {
                 for elements in [0, 1, 37, self.many_elements()] {
                     for in_place in [false, true] {
@@ -160,7 +160,7 @@ impl Suite<'_> {
     fn arithmetic(&mut self) -> Outcome {
         for data_type in DataType::ALL {
             for operator in Operator::ALL {
-                for protocol in PROTOCOLS {
+                for protocol in Protocol::SAFE {
                     for misalignment in [0, 1] {
                         let case = self.case(protocol, self.many_elements());
                         let options = Options { data_type, operator, misalignment, ..case.options };
@@ -174,7 +174,7 @@ impl Suite<'_> {
 
     fn delays(&mut self) -> Outcome {
         for (delay_seed, kind) in (0..).zip(Kind::STANDARD) {
-            for protocol in PROTOCOLS {
+            for protocol in Protocol::SAFE {
                 let trouble = Trouble { most_delay_ns: 50_000, delay_seed, absent_rank: None };
                 let shape = Shape::ALL[delay_seed as usize % 2];
                 self.check(Case {
@@ -189,7 +189,7 @@ impl Suite<'_> {
     }
 
     fn replays(&mut self) -> Outcome {
-        for protocol in PROTOCOLS {
+        for protocol in Protocol::SAFE {
             let case = self.case(protocol, 1_009);
             let options = Options { operator: Operator::Avg, ..case.options };
             self.check(Case { options, repeat: Repeat { launches: 5, graph_replays: 4 }, ..case })?;
@@ -198,7 +198,7 @@ impl Suite<'_> {
     }
 
     fn stuck_run(&mut self) -> Outcome {
-        PROTOCOLS.into_iter().try_for_each(|protocol| {
+        Protocol::SAFE.into_iter().try_for_each(|protocol| {
             let case = self.case(protocol, 1_009);
             self.with_executor(case, |executor| {
                 executor.inject(Trouble { absent_rank: Some(1), ..Trouble::default() });

@@ -9,14 +9,14 @@ use crate::failure::Outcome;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Find an algorithm with given chunks, steps and rounds, or prove that there is none
-    Solve(solve::Arguments),
+    Solve(Box<solve::Arguments>),
     /// Find the best algorithms from least latency to most bandwidth
-    Pareto(pareto::Arguments),
+    Pareto(Box<pareto::Arguments>),
 }
 
 pub fn run(command: Command, json: bool) -> Outcome {
     match command {
-        Command::Solve(arguments) => solve::run(arguments, json),
-        Command::Pareto(arguments) => pareto::run(arguments, json),
+        Command::Solve(arguments) => solve::run(*arguments, json),
+        Command::Pareto(arguments) => pareto::run(*arguments, json),
     }
 }

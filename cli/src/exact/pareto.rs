@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::question::{Question, describe_unit};
 use crate::failure::{Answer, Blame, Failure, Outcome};
-use crate::output::{print_json, print_table, spinner, write_file};
+use crate::output::{print_json, print_table, spinner, takes_stdout, write_file};
 
 /// Points are compared at 1 KiB, 4 KiB and so on to 1 GiB.
 const SMALLEST_SIZE: u64 = 1 << 10;
@@ -50,7 +50,7 @@ struct Priced<'a> {
 pub fn run(arguments: Arguments, json: bool) -> Outcome {
     let Arguments { max_chunks, plot, output, question } = arguments;
     let start = Instant::now();
-    let search = question.search(start + question.budget().mul_f64(SEARCH_SHARE));
+    let search = question.search(start + question.budget.mul_f64(SEARCH_SHARE));
     let (request, task) = question.load(SMALLEST_SIZE)?;
     let (pipeline, scratch) = (question.pipeline, question.scratch);
     let scope = Scope { max_chunks, pipeline, scratch, passes: PASSES };
@@ -62,10 +62,12 @@ pub fn run(arguments: Arguments, json: bool) -> Outcome {
     };
     let frontier = task.frontier(scope, &search, &mut announce).bad_input()?;
     progress.set_message("comparing the points at each size");
-    let points = price(&frontier, &request, start + question.budget())?;
+    let points = price(&frontier, &request, start + question.budget)?;
     drop(progress);
 
-    if json {
+    if takes_stdout([&plot]) {
+        // The picture is on stdout.
+    } else if json {
         print_as_json(&task, &frontier, &points);
     } else {
         print_as_text(&task, &frontier, &points);

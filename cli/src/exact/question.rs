@@ -6,14 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail};
 use collsynth_formats::input::{MAX_FILE_BYTES, read_text};
 use collsynth_formats::msccl_json::{multi_root, read_collective};
+use collsynth_formats::topology::Loaded;
 use collsynth_model::{Collective, Kind, Rank, Request};
 use collsynth_synthesize::exact::{Search, Solver, Task};
 
 use crate::failure::{Blame, Failure};
 use crate::topology::TopologyArguments;
-
-/// Longer budgets are cut to this, which no clock overflows on.
-const LONGEST_BUDGET: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(clap::Args)]
 pub struct Question {
@@ -38,8 +36,8 @@ pub struct Question {
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// How long to search
-    #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
-    budget: Duration,
+    #[arg(long, default_value = "60s", value_parser = crate::parse::parse_time_limit)]
+    pub budget: Duration,
 }
 
 fn parse_solver(name: &str) -> Result<Solver, &'static str> {
@@ -47,19 +45,17 @@ fn parse_solver(name: &str) -> Result<Solver, &'static str> {
 }
 
 impl Question {
-    pub fn budget(&self) -> Duration {
-        self.budget.min(LONGEST_BUDGET)
-    }
-
     pub fn search(&self, deadline: Instant) -> Search {
         Search { solver: self.method, seed: self.seed, deadline }
     }
 
     pub fn load(&self, size: u64) -> Result<(Request, Task), Failure> {
-        let topology = self.topology.load()?;
+        let Loaded { topology, link_unit, .. } = self.topology.loaded()?;
+        // A file of msccl-tools counts rounds in its own unit, which says nothing of a network.
+        let unit = link_unit.filter(|_| topology.nodes() == 1);
         let collective = self.collective(topology.gpus()).bad_input()?;
         let request = Request::new(topology, collective, size).bad_input()?;
-        let task = Task::new(&request, None).bad_input()?;
+        let task = Task::new(&request, unit).bad_input()?;
         if task.unit().rounded {
             eprintln!(
                 "warning: link bandwidths were rounded to whole multiples of {}; \

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::question::{Question, describe_unit};
 use crate::failure::{Answer, Blame, Outcome};
-use crate::output::{format_time, print_json, print_table, spinner, write_file};
+use crate::output::{format_time, print_json, print_table, spinner, takes_stdout, write_file};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,7 +26,7 @@ pub struct Arguments {
     #[arg(short, long)]
     rounds: Option<u32>,
     /// The size that the plan is tuned and priced for, as in nccl-tests
-    #[arg(long, default_value = "1M", value_parser = parse_size)]
+    #[arg(short, long, default_value = "1M", value_parser = parse_size)]
     size: u64,
     /// Write the plan to this file
     #[arg(short, long, value_name = "FILE")]
@@ -37,7 +37,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, json: bool) -> Outcome {
     let Arguments { chunks, steps, rounds, size, output, question } = arguments;
-    let search = question.search(Instant::now() + question.budget());
+    let search = question.search(Instant::now() + question.budget);
     let (request, task) = question.load(size)?;
     let instance = |steps| Instance {
         pipeline: question.pipeline,
@@ -77,7 +77,7 @@ pub fn run(arguments: Arguments, json: bool) -> Outcome {
         write_file(path, &file)?;
     }
     let (steps, rounds) = (algorithm.rounds.len(), algorithm.total_rounds());
-    if output.is_some_and(|path| path.as_os_str() == "-") {
+    if takes_stdout([&output]) {
         // The plan is on stdout.
     } else if json {
         print_json(&json!({

@@ -71,7 +71,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     write_file(&arguments.output, text.as_bytes())?;
     warnings.iter().for_each(|text| eprintln!("warning: {text}"));
     if json {
-        let mut result = json!({ "ok": true, "bytes": text.len(), "warnings": warnings });
+        let mut result = json!({ "ok": true, "file_bytes": text.len(), "warnings": warnings });
         extend(&mut result, fields);
         print_json(&result);
     }
@@ -134,7 +134,7 @@ fn to_xml(source: &Source, options: &ExportOptions) -> Conversion {
     let obstacles = exported.obstacles.iter().map(ToString::to_string);
     Ok(Ok(Converted {
         warnings: obstacles.chain(exported.warnings).collect(),
-        fields: json!({ "min_bytes": exported.sizes.start(), "max_bytes": exported.sizes.end() }),
+        fields: json!({ "min_size": exported.sizes.start(), "max_size": exported.sizes.end() }),
         text: exported.xml,
     }))
 }

@@ -24,7 +24,7 @@ impl Counts {
         Self {
             steps: program.steps(),
             most_blocks: program.most_blocks_on_a_rank(),
-            most_steps: program.blocks().map(|(_, block)| block.steps.len()).max().unwrap_or(0),
+            most_steps: program.most_steps_in_a_block(),
             most_scratch: program.ranks.iter().map(|rank| rank.scratch_chunks).max().unwrap_or(0),
         }
     }
@@ -50,9 +50,9 @@ pub fn program_json(program: &Program) -> Value {
     json!({
         "protocol": program.protocol.name(),
         "tile_bytes": program.tile_bytes,
-        "chunks": program.buffer_chunks(),
-        "scratch_chunks": most_scratch,
-        "steps": steps,
+        "buffer_chunks": program.buffer_chunks(),
+        "most_scratch_chunks": most_scratch,
+        "steps_in_all_blocks": steps,
         "most_blocks_on_a_rank": most_blocks,
         "most_steps_in_a_block": most_steps,
     })

@@ -15,7 +15,7 @@ use super::summary::{
     print_facts, print_plan_summary, time_facts,
 };
 use crate::failure::{Answer, Blame, Failure, Outcome};
-use crate::output::{print_json, write_file, write_stdout};
+use crate::output::{print_json, takes_stdout, write_file, write_stdout};
 use crate::topology::OptionalTopology;
 
 #[derive(clap::Args)]
@@ -68,6 +68,9 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     };
     if let (Some(path), Some(plan)) = (&arguments.html, plan) {
         write_page(path, id, plan)?;
+    }
+    if takes_stdout([&arguments.html]) {
+        return Ok(Answer::Done);
     }
     if json {
         let mut result = plan.map_or(collective_json(program), |plan| plan_summary_json(id, plan));

@@ -6,20 +6,19 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::anyhow;
 use collsynth_formats::topology::load_sketch;
-use collsynth_model::{Collective, Kind, Plan, PlanId, Request, Runtime, format_size, parse_size};
+use collsynth_model::{Collective, Kind, Plan, PlanId, Request, Runtime, format_size};
 use collsynth_proto::{decode_plan, encode_plan};
 use collsynth_synthesize::SynthesisError;
 use collsynth_verify::{Verified, verify};
 
 use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::inspect::{plan_summary_json, print_plan_summary};
-use crate::output::{format_time, print_json, spinner, write_file};
+use crate::output::{format_time, print_json, spinner, takes_stdout, write_file};
+use crate::parse::{parse_budget, parse_sizes};
 use crate::service::ServerArguments;
 use crate::topology::TopologyArguments;
-
-const LONGEST_BUDGET: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -56,23 +55,6 @@ pub struct Arguments {
     topology: TopologyArguments,
     #[command(flatten)]
     server: ServerArguments,
-}
-
-pub fn parse_sizes(text: &str) -> anyhow::Result<RangeInclusive<u64>> {
-    let (least, most) = text.split_once("..").unwrap_or((text, text));
-    let (least, most) = (parse_size(least)?, parse_size(most)?);
-    if least > most {
-        bail!("the smaller size comes first");
-    }
-    Ok(least..=most)
-}
-
-pub fn parse_budget(text: &str) -> anyhow::Result<Duration> {
-    let budget = humantime::parse_duration(text)?;
-    if budget > LONGEST_BUDGET {
-        bail!("the limit is {}", humantime::format_duration(LONGEST_BUDGET));
-    }
-    Ok(budget)
 }
 
 /// A plan, with its file.
@@ -121,14 +103,12 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     }
 
     let found = find(&smallest, arguments.budget, &arguments.server)?;
-    if found.plan.is_stand_in() {
-        eprintln!("warning: the method that was asked for has no plan yet: raise --budget");
-    }
+    warn_of_stand_ins([&found]);
     if let Some(path) = &arguments.output {
         write_file(path, &found.file)?;
-        if path == "-" {
-            return Ok(Answer::Done);
-        }
+    }
+    if takes_stdout([&arguments.output]) {
+        return Ok(Answer::Done);
     }
     if json {
         print_json(&found.json());
@@ -142,6 +122,12 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
         }
     }
     Ok(Answer::Done)
+}
+
+fn warn_of_stand_ins<'a>(found: impl IntoIterator<Item = &'a Found>) {
+    if found.into_iter().any(|found| found.plan.is_stand_in()) {
+        eprintln!("warning: the method that was asked for has no plan yet: raise --budget");
+    }
 }
 
 fn find(request: &Request, budget: Duration, server: &ServerArguments) -> Result<Found, Failure> {

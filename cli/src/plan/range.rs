@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{Arguments, Found, find};
 use crate::failure::{Answer, Blame, Outcome};
-use crate::output::{format_time, print_json, print_table, write_file};
+use crate::output::{format_time, print_json, print_table, takes_stdout, write_file};
 
 /// A plan serves the next size too, unless that size's own plan is faster by this factor.
 const WORTH_ANOTHER_PLAN: f64 = 1.05;
@@ -22,7 +22,7 @@ struct Stretch {
 }
 
 pub fn run(arguments: &Arguments, smallest: &Request, largest: u64, json: bool) -> Outcome {
-    if arguments.output.as_ref().is_some_and(|path| path == "-") {
+    if takes_stdout([&arguments.output]) {
         return Err(anyhow!("a range can have several plans, so -o needs a file's name"))
             .bad_input();
     }
@@ -41,6 +41,7 @@ pub fn run(arguments: &Arguments, smallest: &Request, largest: u64, json: bool) 
         }
         stretches.push(Stretch { priced: vec![Plan::clone(&found.plan)], found });
     }
+    super::warn_of_stand_ins(stretches.iter().map(|stretch| &stretch.found));
 
     if let Some(path) = &arguments.output {
         for Stretch { found, priced } in &stretches {
@@ -56,6 +57,9 @@ pub fn run(arguments: &Arguments, smallest: &Request, largest: u64, json: bool) 
     }
     if let Some(path) = &arguments.plot {
         write_file(path, plot(&stretches).to_svg().as_bytes())?;
+    }
+    if takes_stdout([&arguments.plot]) {
+        return Ok(Answer::Done);
     }
     if json {
         print_json(&to_json(&stretches));

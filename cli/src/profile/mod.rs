@@ -20,7 +20,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use serde_json::json;
 
 use crate::failure::{Answer, Blame, Failure, Outcome};
-use crate::output::{print_json, print_table, spinner, write_file};
+use crate::output::{print_json, print_table, spinner, takes_stdout, write_file};
 use crate::service::ServerArguments;
 use crate::topology::{OptionalTopology, TopologyArguments};
 
@@ -45,7 +45,7 @@ pub struct Arguments {
     #[arg(long, requires = "topology")]
     warm: bool,
     /// How long the server searches for each of those
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = crate::plan::parse_budget)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = crate::parse::parse_budget)]
     budget: Duration,
     /// What would run the plans: torch, agent, msccl, azure or rccl
     #[arg(long, default_value = "torch")]
@@ -74,7 +74,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     if let Some(path) = &arguments.csv {
         write_file(path, &csv(&workload).could_not_finish()?)?;
     }
-    let is_piped = [&arguments.html, &arguments.csv].into_iter().flatten().any(|path| path == "-");
+    let is_piped = takes_stdout([&arguments.html, &arguments.csv]);
     if json && !is_piped {
         let mut object = json!(workload);
         object["prediction"] = json!(prediction);

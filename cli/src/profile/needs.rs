@@ -17,7 +17,7 @@ struct Profile {
 #[derive(Deserialize)]
 struct Need {
     collective: String,
-    root: u32,
+    root: Option<u32>,
     gpus: usize,
     ranks: Option<Vec<u32>>,
     min_size: u64,
@@ -44,7 +44,7 @@ pub fn read_needs(path: &Path) -> anyhow::Result<Vec<(ProfiledGroup, v1::Need)>>
                 let kind = collective.parse::<Kind>()?.to_wire();
                 Ok((
                     ProfiledGroup { gpus, ranks },
-                    v1::Need { kind, root, in_place: false, min_size, max_size },
+                    v1::Need { kind, root: root.unwrap_or(0), in_place: false, min_size, max_size },
                 ))
             },
         );

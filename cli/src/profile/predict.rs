@@ -1,6 +1,7 @@
 //! A workload on a topology: its load on the links, and what plans would save.
 
 use anyhow::anyhow;
+use collsynth_client::v1::PlanSummary;
 use collsynth_formats::topology::subset;
 use collsynth_model::{Collective, Kind, Request, Topology};
 use collsynth_profile::{LinkLoad, Need, Workload, link_loads, weakened};
@@ -37,11 +38,11 @@ pub struct Saving {
     pub size: u64,
     pub calls: u64,
     pub nccl_us: f64,
-    pub plan_us: f64,
+    pub predicted_us: f64,
     /// 0 where NCCL is as good.
     pub saving_us: f64,
     /// With `--warm`, the plan on the server.
-    pub plan: Option<String>,
+    pub plan_id: Option<String>,
 }
 
 pub fn predict(
@@ -62,33 +63,20 @@ pub fn predict(
         let topology = weakened(topology, links.first()?.resource, share)?;
         timed.iter().map(|(need, _)| nccl_us(need, &topology)).sum()
     };
-    let mut savings = Vec::new();
-    for &(need, nccl_us) in timed.iter().take(MOST_NEEDS) {
-        let _progress =
-            spinner(format!("planning {} of {}", savings.len() + 1, timed.len().min(MOST_NEEDS)));
-        let request =
-            Request { runtime: arguments.runtime, ..request(need, topology).bad_input()? };
-        let (plan, predicted_us, plans_nccl_us, use_nccl) = if arguments.warm {
-            let ask = async {
-                Ok(arguments
-                    .server
-                    .connect()
-                    .await?
-                    .request_plan(&request, arguments.budget)
-                    .await?)
-            };
-            let plan = block_on(ask)?.plan;
-            (Some(plan.id), plan.predicted_us, plan.nccl_us, plan.use_nccl)
-        } else {
-            let plan = collsynth_synthesize::quick(&request).could_not_finish()?;
-            (None, plan.predicted_us, plan.nccl_us, plan.use_nccl())
-        };
+    let priced = &timed[..timed.len().min(MOST_NEEDS)];
+    let requests = priced.iter().map(|(need, _)| {
+        Ok(Request { runtime: arguments.runtime, ..request(need, topology).bad_input()? })
+    });
+    let plans = plans(&requests.collect::<Result<Vec<_>, Failure>>()?, arguments)?;
+    let savings = priced.iter().zip(plans).map(|(&(need, nccl_us), plan)| {
         // The plan is priced at its size class, and NCCL at the calls' mean size.
-        let plan_us = nccl_us * predicted_us / plans_nccl_us.unwrap_or(predicted_us);
-        let saving_us = if use_nccl { 0.0 } else { nccl_us - plan_us };
+        let predicted_us = nccl_us * plan.predicted_us / plan.nccl_us.unwrap_or(plan.predicted_us);
+        let saving_us = if plan.use_nccl { 0.0 } else { nccl_us - predicted_us };
         let &Need { collective, gpus, max_size: size, calls, .. } = need;
-        savings.push(Saving { collective, gpus, size, calls, nccl_us, plan_us, saving_us, plan });
-    }
+        let plan_id = arguments.warm.then_some(plan.id);
+        Saving { collective, gpus, size, calls, nccl_us, predicted_us, saving_us, plan_id }
+    });
+    let savings = savings.collect_vec();
     Ok(Prediction {
         nccl_us: timed.iter().map(|(_, us)| us).sum(),
         nccl_us_with_slow_link: with_link_at(0.5),
@@ -100,12 +88,36 @@ pub fn predict(
     })
 }
 
+/// From the server with `--warm`, and else from the quick stage.
+fn plans(requests: &[Request], arguments: &Arguments) -> Result<Vec<PlanSummary>, Failure> {
+    let progress = spinner(String::new());
+    let requests = requests.iter().zip(1..).map(|(request, number)| {
+        progress.set_message(format!("planning {number} of {}", requests.len()));
+        request
+    });
+    if arguments.warm {
+        return block_on(async {
+            let (client, mut plans) = (arguments.server.connect().await?, Vec::new());
+            for request in requests {
+                plans.push(client.request_plan(request, arguments.budget).await?.plan);
+            }
+            Ok(plans)
+        });
+    }
+    let quick = |request| {
+        let plan = collsynth_synthesize::quick(request).could_not_finish()?;
+        let (predicted_us, nccl_us, use_nccl) = (plan.predicted_us, plan.nccl_us, plan.use_nccl());
+        Ok(PlanSummary { predicted_us, nccl_us, use_nccl, ..PlanSummary::default() })
+    };
+    requests.map(quick).collect()
+}
+
 /// The request that a job with this need makes. A group of unknown ranks is taken to be the first.
 fn request(need: &Need, topology: &Topology) -> anyhow::Result<Request> {
     let ranks = need.ranks.clone().unwrap_or_else(|| (0..need.gpus).collect());
     let group = subset(topology, &ranks.into_iter().map(|rank| rank as usize).collect_vec())?;
     let kind: Kind = need.collective.parse()?;
-    let group = canonical(&group, kind.has_root().then_some(need.root as usize)).topology;
+    let group = canonical(&group, need.root.map(|root| root as usize)).topology;
     Ok(Request::new(group, Collective::new(kind, need.gpus as usize, 0)?, need.max_size)?)
 }
 

@@ -153,7 +153,7 @@ fn predicted(prediction: &Prediction) -> [Section; 3] {
             format_size(it.size),
             it.calls.to_string(),
             format_time(it.nccl_us),
-            format_time(it.plan_us),
+            format_time(it.predicted_us),
             saving,
         ]
     });
@@ -165,7 +165,7 @@ fn predicted(prediction: &Prediction) -> [Section; 3] {
         )
     };
     let warmed =
-        prediction.savings.iter().filter_map(|saving| saving.plan.as_ref()).unique().count();
+        prediction.savings.iter().filter_map(|saving| saving.plan_id.as_ref()).unique().count();
     let totals = [
         Some(("on NCCL", format_time(prediction.nccl_us))),
         prediction

@@ -116,20 +116,25 @@ pub fn run(command: Command, json: bool) -> Outcome {
                 stats => print_described(describe::stats(&stats)),
             },
             Command::Pin(PlanArguments { id, server }) => {
-                print_entry(server.connect().await?.pin(&id).await?, json);
+                print_entry(server.connect().await?.pin_plan(&id).await?, json);
             }
             Command::Unpin(EntryArguments { key, server }) => {
-                print_entry(server.connect().await?.unpin(&key).await?, json);
+                print_entry(server.connect().await?.unpin_entry(&key).await?, json);
             }
             Command::Cancel(EntryArguments { key, server }) => {
-                print_entry(server.connect().await?.cancel(&key).await?, json);
+                print_entry(server.connect().await?.cancel_synthesis(&key).await?, json);
             }
             Command::Evict(EntryArguments { key, server }) => {
-                print_done("evicted", &server.connect().await?.evict(&key).await?, json);
+                print_done(
+                    "evicted",
+                    "key",
+                    &server.connect().await?.evict_entry(&key).await?,
+                    json,
+                );
             }
             Command::Ban { reason, plan: PlanArguments { id, server } } => {
-                let id = server.connect().await?.ban(&id, &reason.unwrap_or_default()).await?;
-                print_done("banned", &id, json);
+                let id = server.connect().await?.ban_plan(&id, &reason.unwrap_or_default()).await?;
+                print_done("banned", "id", &id, json);
                 eprintln!("live jobs keep what they have staged: end them, and create new ones");
             }
         }
@@ -146,7 +151,7 @@ async fn list(arguments: ListArguments, json: bool) -> Result<(), Failure> {
         state: arguments.state.unwrap_or_default().into(),
         pinned: arguments.pinned.then_some(true),
     };
-    let page = arguments.server.connect().await?.list(call).await?;
+    let page = arguments.server.connect().await?.list_entries(call).await?;
     let objects = page.entries.iter().map(objects::entry);
     print_page("entries", objects, describe::entries(&page.entries), &page.next_page_token, json);
     Ok(())
@@ -185,8 +190,9 @@ fn submit(arguments: &SubmitArguments, json: bool) -> Outcome {
         program: Some(program.into()),
         pin: arguments.pin,
     };
-    let answer =
-        block_on(async { Ok(arguments.source.server.connect().await?.submit(call).await?) })?;
+    let answer = block_on(async {
+        Ok(arguments.source.server.connect().await?.submit_program(call).await?)
+    })?;
     let (plan, entry) = (answer.plan.unwrap_or_default(), answer.entry.unwrap_or_default());
     let served = entry.plan.as_ref() == Some(&plan);
     if json {
@@ -207,8 +213,8 @@ fn submit(arguments: &SubmitArguments, json: bool) -> Outcome {
     Ok(Answer::Done)
 }
 
-fn print_done(what: &str, name: &str, json: bool) {
-    if json { print_json(&json!({ what: name })) } else { println!("{what} {name}") }
+fn print_done(what: &str, field: &str, name: &str, json: bool) {
+    if json { print_json(&json!({ field: name })) } else { println!("{what} {name}") }
 }
 
 fn print_entry(entry: v1::Entry, json: bool) {

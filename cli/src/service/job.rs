@@ -48,7 +48,7 @@ pub struct JobArguments {
 #[derive(clap::Args)]
 pub struct CreateArguments {
     /// When to fix the plans that there are, and NCCL for the rest. Staging must end by then too
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::plan::parse_budget)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::parse::parse_budget)]
     deadline: Duration,
     /// How long to search for better plans afterwards, for later jobs
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
@@ -101,7 +101,7 @@ async fn create(arguments: CreateArguments) -> Result<v1::Job, Failure> {
 /// The job is fixed by now, so nothing here can fail it.
 async fn staged(client: &Client, id: &str, mut job: v1::Job, until: Instant) -> v1::Job {
     // The job's own work must not start on GPUs that are still being measured.
-    while job.nodes.iter().any(|node| node.state() == v1::StagingState::Waiting)
+    while job.stagings.iter().any(|node| node.state() == v1::StagingState::Waiting)
         || job.runs.iter().any(|run| run.ending.is_none())
     {
         if Instant::now() >= until {

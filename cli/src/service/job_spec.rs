@@ -5,18 +5,17 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use collsynth_client::{parallel_groups, v1};
-use collsynth_formats::topology::{parse_gpus, parse_hosts};
+use collsynth_formats::topology::{parse_gpus, parse_hosts, parse_lists};
 use collsynth_model::{Kind, Runtime};
 use collsynth_proto::WireEnum;
 use itertools::Itertools;
 
-use crate::plan::parse_sizes;
+use crate::parse::{List, parse_sizes};
 use crate::profile::read_needs;
 
 const WORLD: &str = "world";
-
-/// Behind an alias, clap takes a list as one value and not as a repeated flag.
-type List<T> = Vec<T>;
+/// More than any server takes.
+const MOST_RANKS: usize = 1 << 16;
 
 #[derive(clap::Args)]
 pub struct SpecArguments {
@@ -125,7 +124,7 @@ fn parse_places(text: &str) -> anyhow::Result<Vec<v1::Place>> {
     let (hosts, gpus) =
         text.rsplit_once(':').context("write HOSTS:GPUS, such as gpu[01-04]:0-7")?;
     let (hosts, gpus) = (parse_hosts(hosts)?, parse_gpus(gpus)?.concat());
-    ensure!(hosts.len() * gpus.len() <= 1 << 16, "that is over 65,536 ranks");
+    ensure!(hosts.len() * gpus.len() <= MOST_RANKS, "that is over {MOST_RANKS} ranks");
     let places = hosts.into_iter().cartesian_product(gpus);
     Ok(places.map(|(node, gpu)| v1::Place { node, gpu: gpu as u32 }).collect())
 }
@@ -136,7 +135,7 @@ fn parse_set(text: &str) -> anyhow::Result<v1::GroupSet> {
     let group = |ranks: Vec<usize>| v1::Group {
         ranks: ranks.into_iter().map(|rank| rank as u32).collect(),
     };
-    Ok(set(name.trim(), parse_gpus(groups)?.into_iter().map(group).collect()))
+    Ok(set(name.trim(), parse_lists(groups, "rank", MOST_RANKS)?.into_iter().map(group).collect()))
 }
 
 fn parse_need(text: &str) -> anyhow::Result<(String, v1::Need)> {

@@ -2,6 +2,7 @@
 
 mod cache;
 mod daemon;
+mod daemon_arguments;
 mod job;
 mod job_spec;
 mod node;
@@ -10,6 +11,7 @@ mod telemetry;
 
 pub use remote::ServerArguments;
 
+use collsynth_client::DEFAULT_ADDRESS;
 use collsynth_proto::describe::Table;
 use collsynth_proto::objects;
 use serde_json::{Value, json};
@@ -17,15 +19,14 @@ use serde_json::{Value, json};
 use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::output::{print_described, print_json};
 
-const DEFAULT_ADDRESS: &str = "127.0.0.1:7470";
 const CHILD_COMMAND: &str = "solver-process";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Run the service: the gRPC server, its workers and, by default, a private Postgres
-    Serve(Box<daemon::ServeArguments>),
+    Serve(Box<daemon_arguments::ServeArguments>),
     /// Run workers for the servers that share a database
-    Worker(daemon::WorkerArguments),
+    Worker(daemon_arguments::WorkerArguments),
     /// Look into a server's cache, and change it
     #[command(subcommand)]
     Cache(cache::Command),

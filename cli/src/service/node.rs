@@ -10,6 +10,7 @@ use collsynth_proto::describe;
 use super::{PageArguments, ServerArguments, objects, print_page};
 use crate::failure::{Answer, Outcome};
 use crate::output::{print_described, print_json, spinner};
+use crate::parse::List;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -27,7 +28,7 @@ pub enum Command {
         id: String,
         /// The GPU of each rank, such as 4-7 [default: 0, 1, 2 and so on]
         #[arg(long, value_name = "LIST", value_parser = parse_list)]
-        gpus: Option<std::vec::Vec<u32>>,
+        gpus: Option<List<u32>>,
         /// How long the run may take
         #[arg(long, value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
         timeout: Duration,
@@ -55,7 +56,7 @@ pub async fn run(command: Command, json: bool) -> Outcome {
         Command::Run { node, id, gpus, timeout, server } => {
             let progress = spinner(format!("running on {node}"));
             let (gpus, timeout) = (gpus.unwrap_or_default(), timeout.try_into().ok());
-            let call = v1::RunPlanRequest { node, plan: id, gpus, timeout };
+            let call = v1::RunPlanRequest { node, plan_id: id, gpus, timeout };
             let run = server.connect().await?.run_plan(call).await?;
             drop(progress);
             let measured = matches!(run.ending, Some(Ending::Measurement(_)));

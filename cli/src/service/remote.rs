@@ -109,7 +109,7 @@ async fn follow(
 ) -> Result<(), Error> {
     while is_searching(entry, budget) {
         let watched: Result<(), Error> = async {
-            let mut changes = client.watch(&entry.key).await?;
+            let mut changes = client.watch_entry(&entry.key).await?;
             while is_searching(entry, budget)
                 && let Some(changed) = changes.next().await.transpose()?
             {
@@ -129,7 +129,7 @@ async fn follow(
 
 fn is_searching(entry: &v1::Entry, budget: Duration) -> bool {
     let searched = entry.searched.and_then(|searched| Duration::try_from(searched).ok());
-    matches!(entry.state(), v1::State::Queued | v1::State::Running)
+    collsynth_proto::is_in_progress(entry)
         && !entry.pinned
         && searched.unwrap_or_default().as_millis() < budget.as_millis()
 }

@@ -4,9 +4,7 @@ use collsynth_formats::topology::{self, GpuModel, Loaded, Nvlink, Options};
 use collsynth_model::{Topology, parse_size};
 
 use crate::failure::{Blame, Failure};
-
-/// Behind an alias, clap takes a list as one value and not as a repeated flag.
-type List<T> = Vec<T>;
+use crate::parse::List;
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct TopologyArguments {

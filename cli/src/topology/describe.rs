@@ -3,15 +3,15 @@
 use std::path::PathBuf;
 
 use anyhow::anyhow;
+use collsynth_bound::{Bound, bandwidth_bound};
 use collsynth_formats::topology::{Fabric, Loaded, draw, link_kind_name};
 use collsynth_model::{Collective, Kind, Link, SwitchKind, Topology, TopologyError, Wiring};
-use collsynth_synthesize::{Bound, bandwidth_bound};
 use itertools::Itertools;
 use serde_json::{Map, Value, json};
 
 use super::arguments::TopologyFlags;
 use crate::failure::{Answer, Blame, Failure, Outcome};
-use crate::output::{print_json, print_table, spinner, write_file};
+use crate::output::{print_json, print_table, spinner, takes_stdout, write_file};
 
 const BOUNDED: [Kind; 3] = [Kind::Allgather, Kind::Allreduce, Kind::Alltoall];
 
@@ -47,7 +47,7 @@ pub fn run(arguments: Arguments, json: bool) -> Outcome {
     if let Some(path) = &arguments.plot {
         write_file(path, draw(topology).as_bytes())?;
     }
-    if [arguments.output, arguments.plot].iter().flatten().any(|path| path == "-") {
+    if takes_stdout([&arguments.output, &arguments.plot]) {
         return Ok(Answer::Done);
     }
     let progress = spinner("finding the bounds".into());

@@ -9,19 +9,10 @@ use collsynth_formats::topology::write_json;
 use collsynth_model::Topology;
 
 pub use arguments::{OptionalTopology, TopologyArguments};
+pub use describe::{Arguments, run};
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::Failure;
 use crate::output::write_file;
-
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// Show how a topology was understood: its links, bounds and assumptions
-    Topology(describe::Arguments),
-}
-
-pub fn run(Command::Topology(arguments): Command, json: bool) -> Outcome {
-    describe::run(arguments, json)
-}
 
 /// `nics` is how many its source has.
 pub fn write_topology(path: &Path, topology: &Topology, nics: usize) -> Result<(), Failure> {

@@ -48,7 +48,7 @@ async fn over_tls_each_role_may_do_only_its_own_work() {
         let planned =
             client.request_plan(&request, NO_SEARCH).await.map(|answer| id = answer.plan.id);
         let results =
-            [planned, client.fetch_plan(&id).await.map(drop), client.pin(&id).await.map(drop)];
+            [planned, client.fetch_plan(&id).await.map(drop), client.pin_plan(&id).await.map(drop)];
         assert_eq!(
             results.map(|result| result.map_or_else(|error| error.code(), |()| Code::Ok)),
             expected,

@@ -181,7 +181,10 @@ async fn retention_spares_what_is_pinned_or_held_by_a_job() {
     let client = server.client().await;
     let _agent = Agent::start(&server.url, "a", "-t ring:4").await;
     server.json("job create held --ranks a:0-3 --need allreduce:1M --prefer-plans --budget 0s");
-    client.pin(&client.request_plan(&small(0), NO_SEARCH).await.unwrap().plan.id).await.unwrap();
+    client
+        .pin_plan(&client.request_plan(&small(0), NO_SEARCH).await.unwrap().plan.id)
+        .await
+        .unwrap();
     client.request_plan(&small(1), NO_SEARCH).await.unwrap();
     until(async || postgres.count("entries").await < 3).await;
     assert_eq!(
@@ -191,4 +194,25 @@ async fn retention_spares_what_is_pinned_or_held_by_a_job() {
     server.json("job end held");
     until(async || postgres.count("entries").await == 1).await;
     assert!(entry(&client, &small(0)).await.pinned);
+}
+
+#[tokio::test]
+async fn hits_are_counted_and_a_ban_falls_back_to_the_method_that_was_asked_for() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "");
+    let ask = "plan allreduce -t ring:4 -s 64M --method smt --budget 20s";
+    let best = server.json(ask)["id"].as_str().unwrap().to_owned();
+    server.json(ask);
+    let shown = server.json(&format!("cache show {best}"));
+    let by_smt = shown["plans"].as_array().unwrap().iter().filter(|plan| plan["method"] == "smt");
+    assert!(by_smt.count() > 1);
+    assert_eq!(server.json("cache stats")["hits"], 1);
+
+    assert_eq!(server.json(&format!("cache ban {best}"))["id"], best);
+    let client = server.client().await;
+    let key = server.json("cache list")["entries"][0]["key"].as_str().unwrap().to_owned();
+    let mut changes = client.watch_entry(&key).await.unwrap();
+    while let Some(entry) = futures::StreamExt::next(&mut changes).await {
+        assert_eq!(entry.unwrap().plan.unwrap().method, "smt");
+    }
 }

@@ -29,7 +29,7 @@ async fn a_killed_workers_search_is_taken_over_and_its_solver_ends() {
     until(async || !is_alive(solver)).await;
     let _second = worker(&postgres, "");
     until(async || postgres.count(&format!("{SEARCHING} and starts = 2")).await == 1).await;
-    client.cancel(&endless(0).key().to_string()).await.unwrap();
+    client.cancel_synthesis(&endless(0).key().to_string()).await.unwrap();
     assert_sound(&postgres, &client).await;
 }
 
@@ -117,7 +117,7 @@ async fn a_cancel_is_final_and_ends_its_solver_and_a_caller_who_leaves_takes_not
     let key = stayer.await.unwrap().unwrap().entry.key;
     until(async || postgres.count(SEARCHING).await == 1).await;
     let solver = worker.child().await;
-    assert_eq!(client.cancel(&key).await.unwrap().state(), v1::State::Cancelled);
+    assert_eq!(client.cancel_synthesis(&key).await.unwrap().state(), v1::State::Cancelled);
     until(async || !is_alive(solver)).await;
 
     let mut endings = Vec::new();
@@ -125,7 +125,7 @@ async fn a_cancel_is_final_and_ends_its_solver_and_a_caller_who_leaves_takes_not
         let call = ask(small(number));
         until(async || client.entry(&small(number).key().to_string()).await.is_ok()).await;
         tokio::time::sleep(Duration::from_millis(8 * u64::from(number))).await;
-        endings.push(client.cancel(&small(number).key().to_string()).await.unwrap());
+        endings.push(client.cancel_synthesis(&small(number).key().to_string()).await.unwrap());
         assert!(call.await.unwrap().err().is_none_or(|error| error.code() == Code::Aborted));
     }
     until(async || worker.children().is_empty()).await;

@@ -18,7 +18,7 @@ fn staged(agent: &Agent, job: &str) -> Vec<(Vec<usize>, Verified<Plan>)> {
     let plans = index["groups"].as_array().unwrap().iter().flat_map(|group| {
         let ranks: Vec<usize> = serde_json::from_value(group["ranks"].clone()).unwrap();
         let files =
-            group["plans"].as_array().unwrap().iter().filter_map(|plan| plan["file"].as_str());
+            group["bindings"].as_array().unwrap().iter().filter_map(|plan| plan["file"].as_str());
         files.map(move |file| {
             (ranks.clone(), verify(collsynth_proto::decode_plan(&read(file)).unwrap()).unwrap())
         })
@@ -104,18 +104,18 @@ async fn a_job_is_fixed_once_and_its_files_last_as_long_as_it_does() {
     assert!(staged(&agent, "j1").iter().all(|(_, plan)| plan.request.collective.root() == 1));
     let plan = job["bindings"][0]["plan"]["id"].as_str().unwrap();
     assert!(server.refusal(&format!("cache evict {plan}"), 2).contains("job j1 holds"));
-    let run = job["runs"].as_array().unwrap().iter().find(|run| run["plan"] == plan).unwrap();
+    let run = job["runs"].as_array().unwrap().iter().find(|run| run["plan_id"] == plan).unwrap();
     let run_again = format!("node run a {plan} --gpus {}", each(&run["gpus"], "").join(","));
     assert!(server.refusal(&run_again, 2).contains("in use by job j1"));
     assert!(server.refusal(&format!("node run a {plan} --gpus 0,5,2,7"), 2).contains("wired"));
     assert_eq!(server.json(create)["bindings"], job["bindings"]);
     assert!(server.refusal(&create.replace("4,2", "2,4"), 2).contains("exists"));
-    assert!(each(&job["runs"], "/measured/device").all(|it| it == "host"));
+    assert!(each(&job["runs"], "/measurement/device").all(|it| it == "host"));
 
     server.json("job end j1");
     until(async || !agent.job_folder("j1").exists()).await;
     assert!(server.refusal(create, 2).contains("take a new id"));
-    assert_eq!(server.json(&run_again)["measured"]["device"], "host");
+    assert_eq!(server.json(&run_again)["measurement"]["device"], "host");
     assert_eq!(server.json(&format!("cache show {plan}"))["runs"].as_array().unwrap().len(), 2);
 
     server.json(&format!("{} --lifetime 3s", create.replace("j1", "j2")));
@@ -142,14 +142,17 @@ async fn what_cannot_have_a_plan_uses_nccl_and_says_why() {
             .map(|it| it.as_str().unwrap_or("").to_owned())
             .collect_vec()
     };
-    let late = create("late", "--deadline 2s");
+    let late = create("late", "--deadline 8s");
     assert_eq!(reasons(&late), ["DEADLINE", "DEADLINE", "UNKNOWN_NODE"]);
 
     let _worker = worker(&postgres, "");
     let timely = create("timely", "--prefer-plans");
     assert_eq!(reasons(&timely), ["", "", "UNKNOWN_NODE"]);
-    assert_eq!(each(&timely["nodes"], "/state").collect_vec(), ["staged", "failed", "not_needed"]);
-    assert!(timely["nodes"][1]["message"].as_str().unwrap().contains("--max-disk"));
+    assert_eq!(
+        each(&timely["stagings"], "/state").collect_vec(),
+        ["staged", "failed", "not_needed"]
+    );
+    assert!(timely["stagings"][1]["message"].as_str().unwrap().contains("--max-disk"));
     assert_eq!(create("late", "")["bindings"], late["bindings"]);
     assert_eq!(reasons(&create("plain", ""))[0], "NCCL_IS_AS_GOOD");
 
@@ -196,4 +199,16 @@ async fn groups_that_share_a_nic_are_each_priced_with_their_share() {
     };
     let alone = bounds("alone", "0,2").pop_first().unwrap();
     assert_eq!(bounds("together", "0,2/1,3").into_iter().map(|ms| ms / 2).collect_vec(), [alone]);
+}
+
+#[tokio::test]
+async fn a_job_may_have_no_time_to_wait_and_groups_of_any_of_its_ranks() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "--workers 0");
+    let job = server.json(
+        "job create wide --ranks n[1-300]:0-7 --groups halves=0-1199/1200-2399 \
+         --need halves:allreduce:1M --deadline 0s",
+    );
+    assert_eq!((&job["nodes"], &job["fallbacks"]), (&300.into(), &2.into()));
+    assert_eq!(job["bindings"][1]["ranks"][1199], 2399);
 }

@@ -58,8 +58,9 @@ async fn metrics_count_calls_and_reflection_lists_the_services() {
         Command::new("curl").args(["--noproxy", "*", &format!("{}/metrics", server.url)]).output();
     let metrics = String::from_utf8(scraped.unwrap().stdout).unwrap();
     for line in [
-        r#"collsynth_calls_total{method="Planner/RequestPlan",code="Ok"} 1"#,
-        r#"collsynth_calls_total{method="Planner/FetchPlan",code="NotFound"} 1"#,
+        r#"collsynth_calls_total{rpc="Planner/RequestPlan",code="OK"} 1"#,
+        r#"collsynth_calls_total{rpc="Planner/FetchPlan",code="NOT_FOUND"} 1"#,
+        r#"collsynth_syntheses{stage="deep",state="queued"} 0"#,
         "collsynth_entries 1",
     ] {
         assert!(metrics.lines().any(|found| found == line), "{line} is not in {metrics}");

@@ -32,7 +32,8 @@ async fn a_call_whose_reply_is_lost_can_be_repeated() {
         needs: vec![need],
     };
     let ranks = (0..3).map(|gpu| v1::Place { node: "a".into(), gpu }).collect();
-    let spec = Some(v1::JobSpec { ranks, group_sets: vec![set], ..Default::default() });
+    let runtime = v1::Runtime::Torch.into();
+    let spec = Some(v1::JobSpec { ranks, group_sets: vec![set], runtime, ..Default::default() });
     let call = v1::CreateJobRequest { id: "once".into(), spec, ..Default::default() };
     let deaf = connect(&proxy.url).await;
     proxy.lose(false, true);
@@ -136,7 +137,7 @@ async fn dropped_calls_and_a_full_pool_leave_no_open_transaction_and_cost_no_lea
     assert!(calls.into_iter().flatten().any(|call| call.is_err_and(|error| error.is_transient())));
     drop(blocker);
     assert_eq!(postgres.count("entries where state = 'running' and starts = 1").await, 1);
-    client.cancel(&endless(0).key().to_string()).await.unwrap();
+    client.cancel_synthesis(&endless(0).key().to_string()).await.unwrap();
     assert_eq!(postgres.count("entries where state = 'cancelled'").await, 1);
 }
 
@@ -149,7 +150,7 @@ async fn a_stopped_server_hands_back_its_work_and_its_watchers_resume_elsewhere(
     let key = client.request_plan(&endless(0), Duration::from_secs(4)).await.unwrap().entry.key;
     until(async || postgres.count("entries where stage = 'deep' and state = 'running'").await == 1)
         .await;
-    let watching = client.watch(&key).await.unwrap();
+    let watching = client.watch_entry(&key).await.unwrap();
     let _idle = std::net::TcpStream::connect(first.url.trim_start_matches("http://")).unwrap();
     let ((), seen) = tokio::join!(first.process.stop(), watching.collect::<Vec<_>>());
     assert!(seen.last().unwrap().as_ref().unwrap_err().is_transient());
@@ -166,7 +167,7 @@ async fn a_large_plan_reaches_a_default_client_past_a_stalled_watcher_and_a_larg
     let server = Server::on(&postgres, "");
     let client = server.client().await;
     let key = client.request_plan(&endless(0), Duration::from_secs(1)).await.unwrap().entry.key;
-    let _never_read = client.watch(&key).await.unwrap();
+    let _never_read = client.watch_entry(&key).await.unwrap();
     let large =
         Request { method: Some("ring".into()), ..request("ring:500", Kind::Allgather, 1 << 10) };
     let plan = client.request_plan(&large, NO_SEARCH).await.unwrap().plan;
@@ -192,7 +193,7 @@ async fn a_run_whose_agent_falls_silent_stores_no_time_and_the_next_run_works() 
         .unwrap()
         .plan
         .id;
-    let call = v1::RunPlanRequest { node: "a".into(), plan, ..Default::default() };
+    let call = v1::RunPlanRequest { node: "a".into(), plan_id: plan, ..Default::default() };
     let fall_silent = async {
         agent.process.child().await;
         proxy.lose(true, true);

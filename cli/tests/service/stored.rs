@@ -28,7 +28,7 @@ async fn a_database_of_schema_3_keeps_its_plans_pins_bans_jobs_and_runs() {
     let hit = server.json("plan allreduce -t ring:3 -s 1K --budget 0s");
     assert_eq!(hit["cached"], true);
     let entry = server.json(&format!("cache show {}", hit["id"].as_str().unwrap()));
-    assert_eq!(entry["runs"][0]["measured"]["device"], "host");
+    assert_eq!(entry["runs"][0]["measurement"]["device"], "host");
     assert_eq!(server.json("cache list --pinned")["entries"][0]["plan"]["id"], hit["id"]);
     assert_eq!(server.json("cache stats")["banned_plans"], 1);
     assert_eq!(server.json("node list")["nodes"][0]["gpus"], 3);

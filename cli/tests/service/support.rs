@@ -201,7 +201,7 @@ pub async fn entry(client: &Client, request: &Request) -> v1::Entry {
 
 /// Every state that a watcher sees.
 pub async fn watch(client: &Client, request: &Request) -> Vec<v1::Entry> {
-    client.watch(&request.key().to_string()).await.unwrap().try_collect().await.unwrap()
+    client.watch_entry(&request.key().to_string()).await.unwrap().try_collect().await.unwrap()
 }
 
 pub async fn verified(client: &Client, id: &str) -> Verified<Plan> {
@@ -212,7 +212,7 @@ pub async fn verified(client: &Client, id: &str) -> Verified<Plan> {
 pub async fn assert_sound(postgres: &Postgres, client: &Client) {
     until(async || postgres.count("entries where ticket is not null").await == 0).await;
     let call = v1::ListEntriesRequest { page_size: 1000, ..Default::default() };
-    for entry in client.list(call).await.unwrap().entries {
+    for entry in client.list_entries(call).await.unwrap().entries {
         assert!(entry.plan.is_some() || entry.state() != v1::State::Done, "{entry:?}");
         if let Some(plan) = entry.plan {
             assert_eq!(verified(client, &plan.id).await.request.key().to_string(), entry.key);

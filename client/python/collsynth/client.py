@@ -6,7 +6,7 @@ A call that fails raises `ServerError`, with gRPC's `code` and the server's stab
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from ._native import Connection, parse_size
@@ -18,7 +18,7 @@ __all__ = ["Answer", "Binding", "Client", "GroupSet", "Job", "Need", "Plan", "Su
 _File = str | os.PathLike[str] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """All its times are predicted."""
 
@@ -31,14 +31,14 @@ class Plan:
     use_nccl: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Answer:
     key: str
     plan: Plan
     cached: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Submission:
     key: str
     plan: Plan
@@ -50,6 +50,7 @@ class Need:
     collective: str
     min_size: int | str
     max_size: int | str | None = None
+    _: KW_ONLY
     root: int = 0
 
 
@@ -62,12 +63,12 @@ class GroupSet:
     needs: Sequence[Need]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Binding:
     set: str
     ranks: list[int]
     collective: str
-    root: int
+    root: int | None
     min_size: int
     max_size: int
     plan: Plan | None
@@ -75,12 +76,12 @@ class Binding:
     """Why the group uses NCCL, if it does."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     id: str
     state: str
     bindings: list[Binding]
-    nodes: dict[str, str]
+    stagings: dict[str, str]
     """Each node's staging state."""
 
 
@@ -119,7 +120,7 @@ class Client:
         }
         machine = (load(topology) if isinstance(topology, str) else topology)._machine()
         answer = json.loads(self._connection.plan(machine, question, budget))
-        return Answer(answer["key"], _plan(answer["plan"]), answer["cached"])
+        return Answer(key=answer["key"], plan=_plan(answer["plan"]), cached=answer["cached"])
 
     def watch(self, key: str) -> Iterator[Plan]:
         """The plan now, and each better one until the search ends."""
@@ -139,13 +140,13 @@ class Client:
         """Offers a program for its topology. It is served if it beats the cache's plan."""
         machine, size = program.topo._machine(), parse_size(str(size))
         answer = json.loads(self._connection.submit(program.lower(), machine, size, runtime, pin))
-        return Submission(answer["key"], _plan(answer["plan"]), answer["served"])
+        return Submission(key=answer["key"], plan=_plan(answer["plan"]), served=answer["served"])
 
     def create_job(
         self,
         job_id: str,
         ranks: Sequence[tuple[str, int]],
-        sets: Sequence[GroupSet],
+        group_sets: Sequence[GroupSet],
         *,
         runtime: str = "torch",
         prefer_plans: bool = False,
@@ -155,7 +156,9 @@ class Client:
         """Fixes a plan, or NCCL, for each need. `ranks` has the node and the GPU of each rank."""
         spec = {
             "ranks": ranks,
-            "sets": [(each.name, each.groups, [_need(n) for n in each.needs]) for each in sets],
+            "sets": [
+                (each.name, each.groups, [_need(n) for n in each.needs]) for each in group_sets
+            ],
             "runtime": runtime,
             "prefer_plans": prefer_plans,
             "lifetime": lifetime,
@@ -175,16 +178,20 @@ def _need(need: Need) -> tuple[str, int, int, int]:
 
 
 def _plan(plan: dict[str, Any]) -> Plan:
-    return Plan(*(plan[field.name] for field in fields(Plan)))
+    return Plan(**{field.name: plan[field.name] for field in fields(Plan)})
 
 
 def _binding(binding: dict[str, Any]) -> Binding:
     binding["plan"] = binding["plan"] and _plan(binding["plan"])
     binding["fallback"] = binding["fallback"] and binding["fallback"]["reason"]
-    return Binding(*(binding[field.name] for field in fields(Binding)))
+    return Binding(**{field.name: binding[field.name] for field in fields(Binding)})
 
 
 def _job(text: str) -> Job:
     job = json.loads(text)
-    nodes = {node["node"]: node["state"] for node in job["nodes"]}
-    return Job(job["id"], job["state"], [_binding(each) for each in job["bindings"]], nodes)
+    return Job(
+        id=job["id"],
+        state=job["state"],
+        bindings=[_binding(each) for each in job["bindings"]],
+        stagings={each["node"]: each["state"] for each in job["stagings"]},
+    )

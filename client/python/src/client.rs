@@ -1,4 +1,4 @@
-//! The gRPC client. Answers cross to Python as JSON, which `collsynth/_client.py` gives types.
+//! The gRPC client. Answers cross to Python as JSON, which `collsynth/client.py` gives types.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -8,7 +8,8 @@ use std::time::Duration;
 use collsynth_client::{Client, ConnectOptions, Error, v1};
 use collsynth_model::{Collective, Kind, Request, Runtime};
 use collsynth_proto::describe::kind_name;
-use collsynth_proto::{WireEnum, decode_plan, encode_plan, objects};
+use collsynth_proto::job::{parts_of, used_plan};
+use collsynth_proto::{WireEnum, code_name, decode_plan, encode_plan, objects};
 use collsynth_renumber::renumbered;
 use futures::StreamExt;
 use futures::stream::BoxStream;
@@ -89,7 +90,7 @@ impl Connection {
     }
 
     fn watch(&self, py: Python, key: &str) -> PyResult<Watch> {
-        let entries = wait(py, &self.threads, self.client.watch(key))?.boxed().into();
+        let entries = wait(py, &self.threads, self.client.watch_entry(key))?.boxed().into();
         Ok(Watch { entries, threads: self.threads.clone() })
     }
 
@@ -108,7 +109,7 @@ impl Connection {
     ) -> PyResult<String> {
         let request = Some((&compiled.request(machine, size, runtime)?).into());
         let call = v1::SubmitProgramRequest { request, program: Some((&*compiled.0).into()), pin };
-        let answer = wait(py, &self.threads, self.client.submit(call))?;
+        let answer = wait(py, &self.threads, self.client.submit_program(call))?;
         let (plan, entry) = (answer.plan.unwrap_or_default(), answer.entry.unwrap_or_default());
         let served = entry.plan.as_ref() == Some(&plan);
         Ok(json!({ "key": entry.key, "plan": objects::plan(&plan), "served": served }).to_string())
@@ -158,35 +159,24 @@ impl Connection {
     fn group_plans(&self, py: Python, id: &str, ranks: Vec<u32>) -> PyResult<Vec<Binding>> {
         let v1::Job { spec, mut bindings, .. } = wait(py, &self.threads, self.client.job(id))?;
         let spec = spec.unwrap_or_default();
-        if spec.runtime != 0 && spec.runtime != Runtime::Torch.to_wire() {
+        if spec.runtime != Runtime::Torch.to_wire() {
             return Err(bad_value(format!(
                 "the plans of job {id} are not priced for the runtime torch"
             )));
         }
         // The order in which agents stage them, since ranks may get their plans either way.
-        bindings.sort_by_key(|binding| {
-            spec.group_sets.get(binding.group_set as usize).map(|set| &set.name)
-        });
+        bindings.sort_by_key(|binding| parts_of(&spec, binding).map(|(set, ..)| &set.name));
         let (mut found, mut files) = (Vec::new(), HashMap::new());
         for binding in &bindings {
-            let set = spec.group_sets.get(binding.group_set as usize);
-            let set = set.filter(|set| {
-                set.groups.get(binding.group as usize).is_some_and(|group| group.ranks == ranks)
-            });
-            let Some(need) = set.and_then(|set| set.needs.get(binding.need as usize)) else {
-                continue;
-            };
-            let key = binding
-                .plan
-                .as_ref()
-                .filter(|_| binding.fallback.is_none())
-                .map(|plan| (&plan.id, &binding.group_ranks));
+            let own = parts_of(&spec, binding).filter(|(_, group, _)| group.ranks == ranks);
+            let Some((.., need)) = own else { continue };
+            let key = used_plan(binding);
             if let Some(key @ (id, new_rank)) = key.filter(|key| !files.contains_key(key)) {
                 let plan = decode_plan(&self.fetch(py, id)?).map_err(bad_value)?;
                 let new_rank: Vec<_> = new_rank.iter().map(|&rank| rank as usize).collect();
                 files.insert(key, encode_plan(&renumbered(plan, &new_rank).map_err(bad_value)?));
             }
-            let file = key.map(|key| (key.0.clone(), files[&key].clone()));
+            let file = key.map(|key| (key.0.to_owned(), files[&key].clone()));
             found.push((kind_name(need.kind), need.root, binding.min_size, binding.max_size, file));
         }
         Ok(found)
@@ -234,7 +224,7 @@ fn wait<T: Send>(
         }
     };
     let raised = ServerError::new_err(error.to_string());
-    raised.value(py).setattr("code", format!("{:?}", error.code()))?;
+    raised.value(py).setattr("code", code_name(error.code()))?;
     raised.value(py).setattr("reason", error.reason())?;
     Err(raised)
 }

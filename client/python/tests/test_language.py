@@ -142,3 +142,9 @@ def test_topologies_are_those_of_msccl_tools():
     cluster = reverse_topology(distributed_hub_and_spoke(line(3), 2, 5))
     assert cluster.links[0] == [0, 1, 0, 5, 5, 5]
     assert cluster.switches[0][:3] == ([3, 4, 5], [0, 1, 2], 5)
+
+
+def test_a_loaded_topology_is_priced_as_it_was_edited():
+    topology = dgx1()
+    topology.links[0][1] = 0
+    assert topology._machine().links(only_nvlink=False)[0][1] == 0

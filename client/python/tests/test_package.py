@@ -27,7 +27,7 @@ def test_the_client_shares_its_cache_with_the_command_line(server, run):
 def test_a_refusal_carries_its_code_and_reason(server):
     with pytest.raises(collsynth.ServerError, match="unknown method") as refusal:
         collsynth.Client(server).plan("allgather", "dgx1", 1024, method="magic")
-    assert (refusal.value.code, refusal.value.reason) == ("InvalidArgument", "BAD_REQUEST")
+    assert (refusal.value.code, refusal.value.reason) == ("INVALID_ARGUMENT", "BAD_REQUEST")
 
 
 def test_a_submitted_program_competes_in_the_cache(server):

@@ -125,7 +125,7 @@ def test_the_pods_of_a_job_create_it_together(server, staged, run):
     assert pods("pods", server) == [("pods", 7)] * 2
     job = run(f"job show pods --server {server}")
     assert (job["state"], job["ranks"]) == ("ended", 16)
-    assert [node["node"] for node in job["nodes"]] == ["node", "other"]
+    assert [node["node"] for node in job["stagings"]] == ["node", "other"]
 
 
 @pytest.mark.torch

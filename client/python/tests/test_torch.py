@@ -61,7 +61,7 @@ def test_from_a_profile_to_a_trained_model_and_the_operators_page(
     misses = run(f"cache stats --server {server}")["misses"]
     create = "job create ddp --ranks node:2,3,0,1 --prefer-plans --budget 0s"
     job = run(f"{create} --profile {tmp_path}/profile.json --server {server}")
-    assert job["fallbacks"] == 0 and job["nodes"][0]["state"] == "staged"
+    assert job["fallbacks"] == 0 and job["stagings"][0]["state"] == "staged"
     assert run(f"cache stats --server {server}")["misses"] == misses
 
     (tmp_path / "traces").mkdir()

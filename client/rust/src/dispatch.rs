@@ -10,6 +10,8 @@ use crate::{Client, Error};
 
 /// The largest job that a server accepts is smaller than this with all its bindings.
 const LARGEST_ANSWER: usize = 64 << 20;
+/// With less, the server could not even store that every group uses NCCL.
+const LEAST_DEADLINE: Duration = Duration::from_secs(1);
 
 /// The tensor-, pipeline- and data-parallel groups of `tp * pp * dp` ranks, under the names `tp`,
 /// `pp` and `dp`. As in Megatron-LM, the tensor index changes fastest and the pipeline stage slowest.
@@ -27,14 +29,15 @@ impl Client {
         self.reply(self.dispatch().create_job(call).await)?.job.ok_or(Error::Incomplete)
     }
 
-    /// Like [`Self::create_job`], with a deadline by which the server fixes whatever it has.
+    /// Like [`Self::create_job`], with a deadline by which the server fixes whatever it has. It
+    /// counts as at least 1 s.
     pub async fn create_job_within(
         &self,
         call: v1::CreateJobRequest,
         deadline: Duration,
     ) -> Result<v1::Job, Error> {
         let mut call = tonic::Request::new(call);
-        call.set_timeout(deadline);
+        call.set_timeout(deadline.max(LEAST_DEADLINE));
         self.reply(self.dispatch().create_job(call).await)?.job.ok_or(Error::Incomplete)
     }
 
@@ -73,11 +76,13 @@ impl Client {
     }
 
     /// For agents. Returns the notes on how the topology was read.
+    #[doc(hidden)]
     pub async fn register_node(&self, call: v1::RegisterNodeRequest) -> Result<Vec<String>, Error> {
         Ok(self.reply(self.dispatch().register_node(call).await)?.notes)
     }
 
     /// For agents.
+    #[doc(hidden)]
     pub async fn check_in(&self, call: v1::CheckInRequest) -> Result<v1::CheckInResponse, Error> {
         self.reply(self.dispatch().check_in(call).await)
     }

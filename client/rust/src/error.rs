@@ -10,11 +10,14 @@ pub enum Error {
     #[error("{0}")]
     Options(String),
     #[error("cannot reach the server at {url}: {cause}")]
+    #[non_exhaustive]
     Unreachable { url: String, cause: String },
     /// The server's own answer.
-    #[error("{}", .0.message())]
-    Status(Status),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Status { code: Code, message: String, reason: Option<String> },
     #[error("the file that the server sent for plan {id} has the hash {found}")]
+    #[non_exhaustive]
     WrongHash { id: String, found: String },
     #[error("the server's answer lacks a field")]
     Incomplete,
@@ -44,7 +47,7 @@ impl Error {
         match self {
             Error::Options(_) => Code::InvalidArgument,
             Error::Unreachable { .. } => Code::Unavailable,
-            Error::Status(status) => status.code(),
+            Error::Status { code, .. } => *code,
             Error::WrongHash { .. } => Code::DataLoss,
             Error::Incomplete => Code::Internal,
         }
@@ -52,23 +55,28 @@ impl Error {
 
     /// The server's stable name for the error, such as `QUEUE_FULL`.
     pub fn reason(&self) -> Option<String> {
-        let Error::Status(status) = self else { return None };
-        Some(status.get_details_error_info()?.reason)
+        let Error::Status { reason, .. } = self else { return None };
+        reason.clone()
     }
 
     pub(crate) fn of(url: &str, status: Status) -> Self {
         // Only a status that was made on this side, from a broken connection, has a source.
         match status.source() {
-            Some(source) if root_cause(source) == TimeoutExpired(()).to_string() => Error::Status(
+            Some(source) if root_cause(source) == TimeoutExpired(()).to_string() => Self::answered(
                 Status::deadline_exceeded(format!("{url} has not answered within the deadline")),
             ),
             Some(source) => Self::unreachable(url, source),
             None if status.message().is_empty() || status.code() == Code::Unimplemented => {
                 let message = format!("{url} does not offer this call: {}", status.code());
-                Error::Status(Status::new(status.code(), message))
+                Self::answered(Status::new(status.code(), message))
             }
-            None => Error::Status(status),
+            None => Self::answered(status),
         }
+    }
+
+    fn answered(status: Status) -> Self {
+        let reason = status.get_details_error_info().map(|info| info.reason);
+        Error::Status { code: status.code(), message: status.message().into(), reason }
     }
 
     pub(crate) fn unreachable(url: &str, error: &dyn std::error::Error) -> Self {

@@ -32,12 +32,17 @@ pub use collsynth_proto::v1;
 use collsynth_proto::v1::cache_client::CacheClient;
 use collsynth_proto::v1::planner_client::PlannerClient;
 use futures::{Stream, StreamExt};
+pub use prost_types;
+pub use tonic::Code;
 use tonic::{Response, Status};
 
 pub use crate::connect::ConnectOptions;
 use crate::connect::Connection;
 pub use crate::dispatch::parallel_groups;
 pub use crate::error::Error;
+
+/// Where `collsynth serve` listens unless it is told otherwise.
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7470";
 
 /// A connection to one server. Cheap to clone, and it reconnects by itself.
 #[derive(Clone)]
@@ -68,7 +73,7 @@ impl Client {
     }
 
     /// On a miss this waits for the first plan. The search for better ones then goes on for
-    /// `budget`: see [`Self::watch`].
+    /// `budget`: see [`Self::watch_entry`].
     pub async fn request_plan(
         &self,
         request: impl Into<v1::Request>,
@@ -84,7 +89,7 @@ impl Client {
     }
 
     /// The entry now and at each change, until no work on it is left.
-    pub async fn watch(
+    pub async fn watch_entry(
         &self,
         key: &str,
     ) -> Result<impl Stream<Item = Result<v1::Entry, Error>> + Unpin + use<>, Error> {
@@ -116,7 +121,7 @@ impl Client {
     }
 
     /// One page of entries.
-    pub async fn list(
+    pub async fn list_entries(
         &self,
         call: v1::ListEntriesRequest,
     ) -> Result<v1::ListEntriesResponse, Error> {
@@ -132,34 +137,34 @@ impl Client {
         self.reply(self.cache().get_stats(v1::GetStatsRequest {}).await)
     }
 
-    pub async fn pin(&self, id: &str) -> Result<v1::Entry, Error> {
+    pub async fn pin_plan(&self, id: &str) -> Result<v1::Entry, Error> {
         let call = v1::PinPlanRequest { id: id.into() };
         self.reply(self.cache().pin_plan(call).await)?.entry.ok_or(Error::Incomplete)
     }
 
-    pub async fn unpin(&self, key: &str) -> Result<v1::Entry, Error> {
+    pub async fn unpin_entry(&self, key: &str) -> Result<v1::Entry, Error> {
         let call = v1::UnpinEntryRequest { key: key.into() };
         self.reply(self.cache().unpin_entry(call).await)?.entry.ok_or(Error::Incomplete)
     }
 
     /// Returns the whole key.
-    pub async fn evict(&self, key: &str) -> Result<String, Error> {
+    pub async fn evict_entry(&self, key: &str) -> Result<String, Error> {
         let call = v1::EvictEntryRequest { key: key.into() };
         Ok(self.reply(self.cache().evict_entry(call).await)?.key)
     }
 
     /// Returns the whole id.
-    pub async fn ban(&self, id: &str, reason: &str) -> Result<String, Error> {
+    pub async fn ban_plan(&self, id: &str, reason: &str) -> Result<String, Error> {
         let call = v1::BanPlanRequest { id: id.into(), reason: reason.into() };
         Ok(self.reply(self.cache().ban_plan(call).await)?.id)
     }
 
-    pub async fn cancel(&self, key: &str) -> Result<v1::Entry, Error> {
+    pub async fn cancel_synthesis(&self, key: &str) -> Result<v1::Entry, Error> {
         let call = v1::CancelSynthesisRequest { key: key.into() };
         self.reply(self.cache().cancel_synthesis(call).await)?.entry.ok_or(Error::Incomplete)
     }
 
-    pub async fn submit(
+    pub async fn submit_program(
         &self,
         call: v1::SubmitProgramRequest,
     ) -> Result<v1::SubmitProgramResponse, Error> {

@@ -1,6 +1,6 @@
 //! Turns a [`Schedule`] into a [`Program`]. The passes, in order:
 //!
-//! 1. `layout` cuts the steps into pipeline stages, and gives each pair of ranks its lanes.
+//! 1. `pipeline` cuts the steps into pipeline stages, and gives each pair of ranks its lanes.
 //! 2. `place` gives every value a slot in the input, the output or scratch.
 //! 3. `merge` puts all transfers in one order, and joins neighbouring chunks into messages.
 //! 4. `emit` chooses the blocks, and each rank's order of sending and receiving.
@@ -15,9 +15,9 @@
 mod emit;
 mod fuse;
 mod implied;
-mod layout;
 mod memory;
 mod merge;
+mod pipeline;
 mod place;
 mod rounds;
 pub mod trace;
@@ -28,7 +28,7 @@ use std::borrow::Cow;
 
 use collsynth_model::{Layout, Program, Protocol, Rank, Schedule, Topology, Transfer};
 
-pub use layout::{Blocks, Pipeline, Stage, Traffic};
+pub use pipeline::{Blocks, Pipeline, Stage, Traffic};
 pub use rounds::compile_rounds;
 
 pub const MAX_BUFFER_CHUNKS: u64 = 1 << 20;

@@ -5,7 +5,7 @@ use collsynth_model::Arrival;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Options;
-use crate::layout::Pipeline;
+use crate::pipeline::Pipeline;
 use crate::place::Move;
 
 /// Positions within a step run from 0 to this.

@@ -122,8 +122,6 @@ impl Writer {
 /// Empties `waits`. A step has room for one, so each of the others becomes a step before it.
 pub fn push_behind(steps: &mut Vec<Step>, waits: &mut Vec<StepRef>, step: Step) {
     let after = waits.pop();
-    let (source, destination) = (Slot::UNUSED, Slot::UNUSED);
-    let wait = |after| Step { op: Op::Wait, source, destination, count: 0, after: Some(after) };
-    steps.extend(waits.drain(..).map(wait));
+    steps.extend(waits.drain(..).map(Step::wait));
     steps.push(Step { after, ..step });
 }

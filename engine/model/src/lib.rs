@@ -14,6 +14,7 @@ mod schedule;
 mod size;
 mod sketch;
 mod topology;
+mod wiring;
 
 pub use collective::{Collective, CollectiveError, Contributors, Custom, CustomOutput, Kind};
 pub use key::*;
@@ -25,8 +26,9 @@ pub use route::{Resource, Route};
 pub use schedule::{Arrival, Schedule, Transfer};
 pub use size::{SizeError, format_size, parse_size};
 pub use sketch::{Crossings, Policy, Sketch};
-pub use topology::{
-    Calibration, Generation, Link, LinkKind, SharedCap, SwitchKind, Topology, TopologyError,
+pub use topology::Topology;
+pub use wiring::{
+    Calibration, Generation, Link, LinkKind, MAX_BANDWIDTH, SharedCap, SwitchKind, TopologyError,
     Vertex, Wiring,
 };
 

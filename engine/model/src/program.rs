@@ -102,6 +102,13 @@ pub struct Step {
     pub after: Option<StepRef>,
 }
 
+impl Step {
+    pub fn wait(after: StepRef) -> Self {
+        let (source, destination) = (Slot::UNUSED, Slot::UNUSED);
+        Self { op: Op::Wait, source, destination, count: 0, after: Some(after) }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Block {
     pub send_to: Option<Rank>,
@@ -128,6 +135,20 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    pub const ALL: [Protocol; 3] = [Protocol::Simple, Protocol::Ll, Protocol::Ll128];
+    /// Those that plans may use. LL128 corrupts data on paths that split a 128-byte store, and a
+    /// topology does not say which paths do.
+    pub const SAFE: [Protocol; 2] = [Protocol::Simple, Protocol::Ll];
+
+    /// The most bytes in one message of NCCL and the MSCCL runtimes, with their default buffers.
+    pub fn nccl_message_bytes(self) -> u32 {
+        match self {
+            Protocol::Simple => 2 << 20,
+            Protocol::Ll => 32 << 10,
+            Protocol::Ll128 => 576_000,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Protocol::Simple => "Simple",
@@ -181,6 +202,10 @@ impl Program {
 
     pub fn steps(&self) -> usize {
         self.blocks().map(|(_, block)| block.steps.len()).sum()
+    }
+
+    pub fn most_steps_in_a_block(&self) -> usize {
+        self.blocks().map(|(_, block)| block.steps.len()).max().unwrap_or(0)
     }
 
     pub fn most_blocks_on_a_rank(&self) -> usize {

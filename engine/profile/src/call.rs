@@ -3,7 +3,7 @@
 use collsynth_model::Kind;
 
 /// More ranks in a communicator, or more bytes in a call, mean a damaged record.
-pub const MAX_RANKS: u32 = 1 << 20;
+pub const MAX_COMMUNICATOR_RANKS: u32 = 1 << 20;
 pub const MAX_BYTES: u64 = 1 << 44;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -91,7 +91,8 @@ impl Call {
     pub fn new(op: Op, part_bytes: u64, other: Option<u32>, ranks: u32) -> Option<Self> {
         let size = part_bytes.checked_mul(op.parts(ranks)).filter(|&size| size <= MAX_BYTES)?;
         let other = other.filter(|_| !matches!(op, Op::Collective(kind) if !kind.has_root()));
-        let is_real = (1..=MAX_RANKS).contains(&ranks) && other.is_none_or(|other| other < ranks);
+        let is_real = (1..=MAX_COMMUNICATOR_RANKS).contains(&ranks)
+            && other.is_none_or(|other| other < ranks);
         is_real.then_some(Self {
             op,
             size,

@@ -5,6 +5,8 @@
 
 mod call;
 mod communicator;
+mod disagreement;
+mod finish;
 mod links;
 mod matrix;
 mod member;

@@ -1,23 +1,67 @@
 //! Who sends how much to whom, by the formulas of ComScribe (arXiv 2110.10401). Unlike there, each
 //! of NCCL's channels carries an equal share.
 
+use std::collections::BTreeMap;
+
 use collsynth_model::Kind;
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
 use crate::call::Op;
 use crate::communicator::Joined;
+use crate::finish::Counted;
+use crate::member::{Class, Count};
+use crate::{Matrix, Pair};
 
 /// Larger communicators get no row for what goes to every rank, which would grow with their square.
 const MOST_RANKS_ALL_TO_ALL: u32 = 2048;
 
 /// The peers of one rank, each with its share of a call's size.
-pub struct Row {
-    pub shares: Vec<(u32, f64)>,
+struct Row {
+    shares: Vec<(u32, f64)>,
     /// The input lacks the algorithm, or its rings or trees.
-    pub is_guess: bool,
+    is_guess: bool,
 }
 
-pub fn row(joined: &Joined, rank: u32, op: Op, other: Option<u32>, algorithm: Option<&str>) -> Row {
+pub fn matrices(joined: &[Joined], counts: &[Vec<Counted>]) -> Vec<Matrix> {
+    let mut matrices = BTreeMap::<_, (bool, BTreeMap<(u32, u32), (f64, u64)>)>::new();
+    for (joined, counts) in joined.iter().zip(counts) {
+        let mut alike = FxHashMap::<_, Count>::default();
+        for &(rank, Class { op, other, method, .. }, count) in
+            counts.iter().filter(|(_, class, _)| class.op != Op::Recv)
+        {
+            alike.entry((rank, op, other, method.algorithm)).or_default().add(count);
+        }
+        for ((rank, op, other, algorithm), count) in alike {
+            let row = row(joined, rank, op, other, algorithm);
+            for name in ["all", op.name()] {
+                let (estimate, pairs) = matrices.entry(name).or_default();
+                *estimate |= row.is_guess || joined.is_guess;
+                for &(peer, share) in &row.shares {
+                    let (bytes, transfers) = pairs
+                        .entry((joined.numbers.of(rank), joined.numbers.of(peer)))
+                        .or_default();
+                    (*bytes, *transfers) =
+                        (*bytes + share * count.bytes as f64, *transfers + count.calls);
+                }
+            }
+        }
+    }
+    let pair = |((from, to), (bytes, transfers)): (_, (f64, _))| Pair {
+        from,
+        to,
+        bytes: bytes.round() as u64,
+        transfers,
+    };
+    let matrix = |(collective, (estimate, pairs)): (_, (_, BTreeMap<_, _>))| Matrix {
+        collective,
+        estimate,
+        pairs: pairs.into_iter().map(pair).collect(),
+    };
+    matrices.into_iter().map(matrix).collect()
+}
+
+fn row(joined: &Joined, rank: u32, op: Op, other: Option<u32>, algorithm: Option<&str>) -> Row {
     let (ranks, root) = (f64::from(joined.ranks), other.unwrap_or(0));
     let direct = |shares: Vec<_>, is_guess| Row { shares, is_guess };
     let to_all = || {

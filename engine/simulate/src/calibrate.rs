@@ -6,9 +6,6 @@ use collsynth_model::Calibration;
 
 use crate::NcclModel;
 
-/// What a topology accepts.
-const EFFICIENCIES: RangeInclusive<f64> = 0.01..=1.0;
-const SCALES: RangeInclusive<f64> = 0.01..=100.0;
 /// A figure is fitted only if it sets at least this share of some measured time.
 const LEAST_INFLUENCE: f64 = 0.6;
 const MOST_POINTS: usize = 500;
@@ -75,10 +72,12 @@ fn closest(points: &[Point], usual: Calibration, efficiency: bool, scale: bool) 
             let factors = steps.map(move |step| (f64::from(step) / 2f64.powi(round)).exp());
             factors.map(move |factor| Some((centre? * factor).clamp(*range.start(), *range.end())))
         };
-        let grid = around(best.link_efficiency, efficiency, EFFICIENCIES).flat_map(|share| {
-            let scales = around(best.latency_scale, scale, SCALES);
-            scales.map(move |scale| Calibration { link_efficiency: share, latency_scale: scale })
-        });
+        let grid =
+            around(best.link_efficiency, efficiency, Calibration::EFFICIENCIES).flat_map(|share| {
+                let scales = around(best.latency_scale, scale, Calibration::SCALES);
+                scales
+                    .map(move |scale| Calibration { link_efficiency: share, latency_scale: scale })
+            });
         let total = |at| (points.iter().map(|point| point.miss(at).abs()).sum::<f64>(), at);
         best = grid.map(total).min_by(|a, b| a.0.total_cmp(&b.0)).map_or(best, |(_, at)| at);
     }

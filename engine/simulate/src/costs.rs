@@ -156,15 +156,6 @@ impl Costs {
     }
 }
 
-/// The most bytes in one message of NCCL, and of the MSCCL runtimes that are built on it.
-pub(crate) fn nccl_message_bytes(protocol: Protocol) -> f64 {
-    match protocol {
-        Protocol::Simple => 2_097_152.0,
-        Protocol::Ll => 32_768.0,
-        Protocol::Ll128 => 576_000.0,
-    }
-}
-
 /// The share of their nominal bandwidth that links deliver. It is one number for all links, so
 /// that a plan that is balanced at nominal rates stays balanced.
 pub fn link_efficiency(topology: &Topology) -> f64 {
@@ -175,10 +166,6 @@ pub fn link_efficiency(topology: &Topology) -> f64 {
 pub fn block_bandwidth(topology: &Topology, protocol: Protocol) -> f64 {
     Costs::new(topology, protocol).block_rate() / 1e3
 }
-
-/// The protocols that plans may use. LL128 is not among them, since it corrupts
-/// data on paths that split a 128-byte store, and a topology does not say which paths do.
-pub const PROTOCOLS: [Protocol; 2] = [Protocol::Simple, Protocol::Ll];
 
 /// No program whose longest chain has this many hops is predicted to be faster.
 pub fn least_time_us(topology: &Topology, hops: u32) -> f64 {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use collsynth_model::{Buffer, Op, Program, Rank, Slot, Step};
 
-use crate::layout::{Placed, SimulateError, require};
+use crate::placement::{Placed, SimulateError, require};
 
 const MAX_SLOTS: u64 = 1 << 30;
 

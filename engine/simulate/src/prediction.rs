@@ -1,9 +1,9 @@
 //! The time of a whole program, from a replay of its first tiles.
 
-use collsynth_model::{Program, Resource, Runtime, Topology};
+use collsynth_model::{Program, Runtime, Topology};
 
-use crate::costs::{Costs, nccl_message_bytes};
-use crate::layout::{Layout, SimulateError};
+use crate::costs::Costs;
+use crate::placement::{Placement, SimulateError};
 use crate::replay::{Span, Tiles, replay};
 
 /// A replay runs about this many steps, within the limits on tiles below.
@@ -17,8 +17,6 @@ pub struct Prediction {
     pub time_us: f64,
     /// The longest chain of sends behind any output.
     pub hops: u32,
-    /// `None` if the program sends nothing.
-    pub busiest: Option<Resource>,
     /// How long the busiest resource is busy. `time_us` is never less.
     pub busiest_us: f64,
 }
@@ -56,10 +54,11 @@ pub fn timeline(
     on_span: impl FnMut(Span),
 ) -> Result<Timeline, SimulateError> {
     let costs = Costs::new(topology, program.protocol);
-    let layout = Layout::new(program, topology, &costs)?;
+    let placement = Placement::new(program, topology, &costs)?;
     let chunk_bytes = size as f64 / program.buffer_chunks() as f64;
     // MSCCL XML has no tile size: those runtimes cut chunks to fit their queues.
-    let message_bytes = runtime.reads_xml().then(|| nccl_message_bytes(program.protocol));
+    let message_bytes =
+        runtime.reads_xml().then(|| f64::from(program.protocol.nccl_message_bytes()));
     let tile_bytes = message_bytes.unwrap_or(program.tile_bytes.into());
     let exact_tiles = chunk_bytes / tile_bytes;
     let all_tiles = (exact_tiles.ceil() as u64).max(1);
@@ -67,11 +66,10 @@ pub fn timeline(
     let count = all_tiles.min(affordable as u64) as usize;
     let last_bytes = tile_bytes.min(chunk_bytes - (count - 1) as f64 * tile_bytes);
     let tiles = Tiles { count, bytes: tile_bytes, last_bytes, message_bytes };
-    let replayed = replay(program, &layout, &costs, &tiles, on_span)?;
+    let replayed = replay(program, &placement, &costs, &tiles, on_span)?;
 
-    let busy_us = layout.busy_us(chunk_bytes);
+    let busy_us = placement.busy_us(chunk_bytes);
     let busiest_us = busy_us.iter().copied().fold(0.0, f64::max);
-    let busiest = busy_us.iter().position(|&us| us == busiest_us && us > 0.0);
     let replayed_us = replayed.tile_ends_us[count - 1];
     let mut time_us = costs.launch_us(program.most_blocks_on_a_rank()) + replayed_us;
     if all_tiles > count as u64 {
@@ -80,6 +78,6 @@ pub fn timeline(
         let period_us = seen_us.max(replayed.block_period_us).max(busiest_us / exact_tiles);
         time_us += (exact_tiles - count as f64) * period_us;
     }
-    let prediction = Prediction { time_us, hops: replayed.hops, busiest, busiest_us };
+    let prediction = Prediction { time_us, hops: replayed.hops, busiest_us };
     Ok(Timeline { prediction, busy_us, tiles: all_tiles, replayed_tiles: count, replayed_us })
 }

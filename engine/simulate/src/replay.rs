@@ -11,7 +11,7 @@ use collsynth_model::{Op, Program, Rank, Step};
 
 use crate::costs::Costs;
 use crate::hops::Hops;
-use crate::layout::{BLOCK_BITS, Layout, SimulateError};
+use crate::placement::{BLOCK_BITS, Placement, SimulateError};
 
 const MAX_FIFO_DEPTH: usize = 8;
 
@@ -76,7 +76,7 @@ enum Stall {
 }
 
 struct Replay<'a, F> {
-    layout: &'a Layout<'a>,
+    placement: &'a Placement<'a>,
     tiles: &'a Tiles,
     depth: usize,
     step_us: f64,
@@ -97,13 +97,13 @@ struct Replay<'a, F> {
 
 pub(crate) fn replay(
     program: &Program,
-    layout: &Layout,
+    placement: &Placement,
     costs: &Costs,
     tiles: &Tiles,
     on_span: impl FnMut(Span),
 ) -> Result<Replayed, SimulateError> {
     let mut total = 0;
-    let states = layout.blocks.iter().map(|block| {
+    let states = placement.blocks.iter().map(|block| {
         let first = total;
         total += block.steps.len() * tiles.count;
         State {
@@ -124,7 +124,7 @@ pub(crate) fn replay(
     });
     let states = states.collect();
     let mut replay = Replay {
-        layout,
+        placement,
         tiles,
         depth: program.protocol.fifo_depth(),
         step_us: costs.step_us(),
@@ -133,11 +133,11 @@ pub(crate) fn replay(
         copy_us_per_byte: costs.copy_rate().recip(),
         states,
         ends_us: vec![0.0; total],
-        resource_free_us: vec![0.0; layout.resources],
-        runnable: (0..layout.blocks.len() as u32).rev().collect(),
+        resource_free_us: vec![0.0; placement.resources],
+        runnable: (0..placement.blocks.len() as u32).rev().collect(),
         sends: BinaryHeap::new(),
         tile_ends_us: vec![0.0; tiles.count],
-        hops: Hops::new(program, layout.blocks.len())?,
+        hops: Hops::new(program, placement.blocks.len())?,
         on_span,
     };
     replay.run()?;
@@ -162,7 +162,7 @@ impl<F: FnMut(Span)> Replay<'_, F> {
         let Some(index) = self.states.iter().position(|state| state.tile < self.tiles.count) else {
             return Ok(());
         };
-        let block = &self.layout.blocks[index];
+        let block = &self.placement.blocks[index];
         Err(SimulateError::Deadlock {
             rank: block.rank,
             block: index - block.first_of_rank as usize,
@@ -172,7 +172,7 @@ impl<F: FnMut(Span)> Replay<'_, F> {
 
     /// Runs a block until it must wait, or has a send ready.
     fn advance(&mut self, index: usize) -> Result<(), SimulateError> {
-        let block = &self.layout.blocks[index];
+        let block = &self.placement.blocks[index];
         while self.states[index].tile < self.tiles.count {
             let step = &block.steps[self.states[index].step];
             let Some(ready_us) = self.ready_us(index, step) else { break };
@@ -202,11 +202,11 @@ impl<F: FnMut(Span)> Replay<'_, F> {
 
     /// When a step can begin. If that is not yet known, arranges for the block to be woken.
     fn ready_us(&mut self, index: usize, step: &Step) -> Option<f64> {
-        let block = &self.layout.blocks[index];
+        let block = &self.placement.blocks[index];
         let State { clock_us: mut ready_us, tile, sent, taken, .. } = self.states[index];
         if let Some(after) = step.after {
             let other = (block.first_of_rank + after.block) as usize;
-            let steps = self.layout.blocks[other].steps.len();
+            let steps = self.placement.blocks[other].steps.len();
             let other = &mut self.states[other];
             let awaited = other.first + tile * steps + after.step as usize;
             if other.next <= awaited {
@@ -241,13 +241,13 @@ impl<F: FnMut(Span)> Replay<'_, F> {
     }
 
     fn send(&mut self, index: usize) -> Result<(), SimulateError> {
-        let block = &self.layout.blocks[index];
+        let block = &self.placement.blocks[index];
         let step = &block.steps[self.states[index].step];
         let bytes = self.bytes(index, step);
         let state = &mut self.states[index];
         let start_us = state.clock_us;
         let mut end_us = start_us + bytes * self.block_us_per_byte;
-        for &(resource, us_per_byte) in self.layout.uses_of(block) {
+        for &(resource, us_per_byte) in self.placement.uses_of(block) {
             let free_us = &mut self.resource_free_us[resource];
             *free_us = free_us.max(start_us) + bytes * us_per_byte;
             end_us = end_us.max(*free_us);
@@ -261,7 +261,7 @@ impl<F: FnMut(Span)> Replay<'_, F> {
 
     /// Ends the block's current step at its clock.
     fn finish(&mut self, index: usize, step: &Step) -> Result<(), SimulateError> {
-        let block = &self.layout.blocks[index];
+        let block = &self.placement.blocks[index];
         let State { began_us: start_us, clock_us: end_us, tile, step: at, .. } = self.states[index];
         let number = index - block.first_of_rank as usize;
         (self.on_span)(Span { rank: block.rank, block: number, step: at, tile, start_us, end_us });
@@ -269,7 +269,7 @@ impl<F: FnMut(Span)> Replay<'_, F> {
             self.hops.apply(index, block, step)?;
         }
         if step.op.receives() {
-            let return_us = self.layout.blocks[block.sender as usize].return_us;
+            let return_us = self.placement.blocks[block.sender as usize].return_us;
             let sender = &mut self.states[block.sender as usize];
             sender.fifo_us[sender.taken % MAX_FIFO_DEPTH] = end_us + return_us;
             sender.taken += 1;

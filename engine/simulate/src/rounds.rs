@@ -7,7 +7,7 @@
 use collsynth_model::{Cut, Generation, Protocol, Rank, Round, Rounds, Route, Topology};
 
 use crate::costs::Costs;
-use crate::layout::SimulateError;
+use crate::placement::SimulateError;
 
 /// What Python spends on a collective, on a batch, and on each message, copy or sum.
 const CALL_US: f64 = 50.0;

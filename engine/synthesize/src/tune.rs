@@ -4,8 +4,10 @@
 
 use collsynth_bound::time_us;
 use collsynth_compile::{Options, Pipeline, compile};
+use collsynth_formats::msccl_xml::check_loads;
 use collsynth_model::{Kind, Program, Protocol, Request};
-use collsynth_simulate::{PROTOCOLS, Prediction, block_bandwidth, simulate};
+use collsynth_simulate::{Prediction, block_bandwidth, simulate};
+use collsynth_verify::verify;
 use itertools::Itertools;
 
 use crate::SynthesisError;
@@ -79,7 +81,7 @@ pub fn settings(request: &Request, candidate: &Candidate, effort: &Effort) -> Ve
         if widths.is_empty() {
             break;
         }
-        for (paired, protocol) in itertools::iproduct!([false, true], PROTOCOLS) {
+        for (paired, protocol) in itertools::iproduct!([false, true], Protocol::SAFE) {
             let outline = Options {
                 in_place: request.in_place,
                 protocol,
@@ -275,9 +277,10 @@ pub fn build(
     options: Options,
 ) -> Result<Option<Built>, SynthesisError> {
     let program = compile(&candidate.schedule, &request.topology, &options)?;
-    let longest = program.blocks().map(|(_, block)| block.steps.len()).max().unwrap_or(0);
-    if longest > request.runtime.limits().steps_per_block
+    let runtime = request.runtime;
+    if program.most_steps_in_a_block() > runtime.limits().steps_per_block
         || program.most_blocks_on_a_rank() > MOST_BLOCKS
+        || (runtime.reads_xml() && check_loads(&verify(&program)?, runtime, request.size).is_err())
     {
         return Ok(None);
     }

@@ -42,8 +42,8 @@ mod deadlock;
 mod detours;
 mod fault;
 mod graph;
-mod layout;
 mod limits;
+mod memory;
 mod races;
 mod rounds;
 mod shape;
@@ -57,7 +57,7 @@ use collsynth_model::{Buffer, Program, Step};
 use crate::deadlock::Messages;
 pub use crate::fault::{Direction, Fault, Mistake, Place, Wait};
 use crate::graph::Graph;
-use crate::layout::Layout;
+use crate::memory::Memories;
 pub use crate::rounds::{Misuse, RoundsFault, verify_rounds};
 
 /// What a correct program may still lack.
@@ -109,13 +109,13 @@ pub fn verify<T: AsRef<Program>>(value: T) -> Result<Verified<T>, Fault> {
 /// the wrong value that it leads to.
 fn prove(program: &Program) -> Result<Properties, Fault> {
     shape::check_header(program)?;
-    let layout = Layout::new(program)?;
-    shape::check_steps(program, &layout)?;
+    let memories = Memories::new(program)?;
+    shape::check_steps(program, &memories)?;
     let graph = Graph::new(program)?;
     let depth = program.protocol.fifo_depth();
     let order = deadlock::find_order(&graph, depth, Messages::OnePerStep)?;
-    let ordered_within_ranks = races::check(&graph, &layout, &order, program.protocol)?;
-    let same_sum_order = values::check(program, &graph, &layout, &order)?;
+    let ordered_within_ranks = races::check(&graph, &memories, &order, program.protocol)?;
+    let same_sum_order = values::check(program, &graph, &memories, &order)?;
 
     let any_step =
         |test: fn(&Step) -> bool| program.blocks().any(|(_, block)| block.steps.iter().any(test));

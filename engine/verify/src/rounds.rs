@@ -11,7 +11,7 @@ use collsynth_model::{Buffer, Local, Message, Pieces, Program, Protocol, Rank, R
 use collsynth_model::{Rounds, Slot};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::layout::Layout;
+use crate::memory::Memories;
 use crate::sums::{Sum, Sums};
 use crate::{Fault, Mistake, Properties, Verified, limits};
 
@@ -47,8 +47,8 @@ pub enum Misuse {
 
 /// Proves rounds right, or names the first fault found.
 pub fn verify_rounds(rounds: Rounds) -> Result<Verified<Rounds>, RoundsFault> {
-    let layout = layout(&rounds)?;
-    let mut machine = Machine::new(&rounds, &layout);
+    let memories = memories(&rounds)?;
+    let mut machine = Machine::new(&rounds, &memories);
     for round in 0..rounds.ranks[0].rounds.len() {
         machine.round = round;
         machine.exchange()?;
@@ -66,7 +66,7 @@ pub fn verify_rounds(rounds: Rounds) -> Result<Verified<Rounds>, RoundsFault> {
 }
 
 /// The buffers are those of a program with the same header.
-fn layout(rounds: &Rounds) -> Result<Layout, RoundsFault> {
+fn memories(rounds: &Rounds) -> Result<Memories, RoundsFault> {
     let Rounds { collective, chunks, in_place, ranks } = rounds;
     let empty = |scratch_chunks| RankProgram { scratch_chunks, blocks: Vec::new() };
     let header = Program {
@@ -80,7 +80,7 @@ fn layout(rounds: &Rounds) -> Result<Layout, RoundsFault> {
     crate::shape::check_header(&header)?;
     match ranks.iter().position(|rank| rank.rounds.len() != ranks[0].rounds.len()) {
         Some(rank) => Err(RoundsFault::Uneven(rank)),
-        None => Ok(Layout::new(&header)?),
+        None => Ok(Memories::new(&header)?),
     }
 }
 
@@ -94,7 +94,7 @@ struct Value {
 
 struct Machine<'a> {
     rounds: &'a Rounds,
-    layout: &'a Layout,
+    memories: &'a Memories,
     round: usize,
     /// The memory of each rank.
     cells: Vec<Vec<Option<Value>>>,
@@ -103,10 +103,10 @@ struct Machine<'a> {
 }
 
 impl<'a> Machine<'a> {
-    fn new(rounds: &'a Rounds, layout: &'a Layout) -> Self {
+    fn new(rounds: &'a Rounds, memories: &'a Memories) -> Self {
         let first_cells = |rank: Rank| {
-            let mut cells = vec![None; layout.ranks[rank].cells()];
-            for (index, cell) in (0..).zip(layout.ranks[rank].buffer(Buffer::Input).clone()) {
+            let mut cells = vec![None; memories.ranks[rank].cells()];
+            for (index, cell) in (0..).zip(memories.ranks[rank].buffer(Buffer::Input).clone()) {
                 let (part, piece) = (index / rounds.chunks, index % rounds.chunks);
                 let value = |address| Value { address: address as u32, piece, sum: rank as Sum };
                 cells[cell] = rounds.collective.input_address(rank, part as usize).map(value);
@@ -115,7 +115,7 @@ impl<'a> Machine<'a> {
         };
         let ranks = rounds.ranks.len();
         let cells = (0..ranks).map(first_cells).collect();
-        Self { rounds, layout, round: 0, cells, sums: Sums::new(ranks), chunks_used: 0 }
+        Self { rounds, memories, round: 0, cells, sums: Sums::new(ranks), chunks_used: 0 }
     }
 
     fn misused(&self, rank: Rank, slot: Slot, misuse: Misuse) -> RoundsFault {
@@ -130,7 +130,7 @@ impl<'a> Machine<'a> {
         Pieces { first, count }: Pieces,
     ) -> Result<Range<usize>, RoundsFault> {
         let Rounds { collective, chunks, .. } = self.rounds;
-        let memory = &self.layout.ranks[rank];
+        let memory = &self.memories.ranks[rank];
         let cells = memory.cell(slot)..memory.cell(slot) + count as usize;
         let is_used = |index: u32| match slot.buffer {
             Buffer::Input => collective.input_address(rank, (index / chunks) as usize).is_some(),
@@ -222,7 +222,7 @@ impl<'a> Machine<'a> {
         let written = self.write(rank, destination, pieces, values)?;
         // Elements are computed in any order, so each may overwrite only its own operands.
         for slot in operand.into_iter().chain([source]) {
-            let distance = self.layout.ranks[rank].cell(slot).abs_diff(written.start);
+            let distance = self.memories.ranks[rank].cell(slot).abs_diff(written.start);
             if (1..written.len()).contains(&distance) {
                 return Err(self.misused(rank, destination, Misuse::Race));
             }
@@ -234,7 +234,7 @@ impl<'a> Machine<'a> {
     fn check_outputs(&mut self) -> Result<bool, Fault> {
         let Rounds { collective, chunks, .. } = self.rounds;
         let (mut first_sums, mut same_sum_order) = (FxHashMap::default(), true);
-        for (rank, memory) in self.layout.ranks.iter().enumerate() {
+        for (rank, memory) in self.memories.ranks.iter().enumerate() {
             for (index, cell) in (0..).zip(memory.buffer(Buffer::Output).clone()) {
                 let part = (index / chunks) as usize;
                 let Some(address) = collective.output_address(rank, part) else { continue };

@@ -2,7 +2,7 @@
 
 use collsynth_model::{Block, Buffer, Op, Program, Rank, Slot, Step};
 
-use crate::layout::{Layout, Memory};
+use crate::memory::{Memories, Memory};
 use crate::{Direction, Fault, Place, limits};
 
 const MAX_TILE_BYTES: u32 = 1 << 30;
@@ -23,9 +23,9 @@ pub fn check_header(program: &Program) -> Result<(), Fault> {
     limits::STEPS.check(program.steps() as u64)
 }
 
-pub fn check_steps(program: &Program, layout: &Layout) -> Result<(), Fault> {
+pub fn check_steps(program: &Program, memories: &Memories) -> Result<(), Fault> {
     let mut moves = 0;
-    for (rank, memory) in layout.ranks.iter().enumerate() {
+    for (rank, memory) in memories.ranks.iter().enumerate() {
         let checker = RankChecker { program, rank, memory, absent: absent_buffer(program, rank) };
         for (index, block) in program.ranks[rank].blocks.iter().enumerate() {
             checker.check_peers(index, block)?;

@@ -6,7 +6,7 @@ use collsynth_model::{Buffer, Op, Program, Rank, Slot};
 use rustc_hash::FxHashMap;
 
 use crate::graph::{Graph, StepId};
-use crate::layout::Layout;
+use crate::memory::Memories;
 use crate::sums::{Sum, Sums};
 use crate::{Fault, Mistake, Place};
 
@@ -29,15 +29,15 @@ impl Value {
 pub fn check(
     program: &Program,
     graph: &Graph,
-    layout: &Layout,
+    memories: &Memories,
     order: &[StepId],
 ) -> Result<bool, Fault> {
     let mut machine = Machine {
         program,
         graph,
-        layout,
+        memories,
         order,
-        cells: (0..layout.ranks.len()).map(|rank| first_cells(program, layout, rank)).collect(),
+        cells: (0..memories.ranks.len()).map(|rank| first_cells(program, memories, rank)).collect(),
         connections: vec![VecDeque::new(); graph.blocks.len()],
         sums: Sums::new(program.ranks.len()),
         first_unwritten: None,
@@ -49,8 +49,8 @@ pub fn check(
     Err(Fault::Unwritten { place, slot, also: verdict.err().filter(is_apart).map(Box::new) })
 }
 
-fn first_cells(program: &Program, layout: &Layout, rank: Rank) -> Vec<Value> {
-    let memory = &layout.ranks[rank];
+fn first_cells(program: &Program, memories: &Memories, rank: Rank) -> Vec<Value> {
+    let memory = &memories.ranks[rank];
     let mut cells = vec![Value::UNWRITTEN; memory.cells()];
     let input = &mut cells[memory.buffer(Buffer::Input).clone()];
     for (part, cells) in input.chunks_mut(program.chunks as usize).enumerate() {
@@ -66,7 +66,7 @@ fn first_cells(program: &Program, layout: &Layout, rank: Rank) -> Vec<Value> {
 struct Machine<'a> {
     program: &'a Program,
     graph: &'a Graph<'a>,
-    layout: &'a Layout,
+    memories: &'a Memories,
     order: &'a [StepId],
     /// The memory of each rank.
     cells: Vec<Vec<Value>>,
@@ -80,7 +80,7 @@ impl Machine<'_> {
     fn run(&mut self, id: StepId) -> Result<(), Fault> {
         let graph = self.graph;
         let (node, step) = (graph.node_of(id), graph.step(id));
-        let (memory, cells) = (&self.layout.ranks[node.rank], &mut self.cells[node.rank]);
+        let (memory, cells) = (&self.memories.ranks[node.rank], &mut self.cells[node.rank]);
         for offset in 0..step.count {
             let mut read = |first: Slot| match cells[memory.cell(first) + offset as usize] {
                 Value::UNWRITTEN => {
@@ -121,7 +121,7 @@ impl Machine<'_> {
                 let wanted = collective.contributors(rank, part);
                 for piece in 0..*chunks {
                     let slot = Slot { buffer: Buffer::Output, index: part as u32 * chunks + piece };
-                    let value = self.cells[rank][self.layout.ranks[rank].cell(slot)];
+                    let value = self.cells[rank][self.memories.ranks[rank].cell(slot)];
                     let mistake = match value.chunk == address as u32 * chunks + piece {
                         true => self.sums.compare(value.sum, &wanted)?,
                         false => Some(self.describe_stranger(value)),
@@ -157,7 +157,7 @@ impl Machine<'_> {
     }
 
     fn last_writer(&self, rank: Rank, slot: Slot) -> Option<Place> {
-        let (graph, memory) = (self.graph, &self.layout.ranks[rank]);
+        let (graph, memory) = (self.graph, &self.memories.ranks[rank]);
         let cell = memory.cell(slot);
         let writes =
             |id| memory.accesses(graph.step(id)).any(|a| a.writes && a.cells.contains(&cell));

@@ -36,6 +36,7 @@ impl TryFrom<v1::Request> for Request {
 
 impl v1::Request {
     /// This request on `topology`, whatever its own `machine` says.
+    #[doc(hidden)]
     pub fn on(self, topology: Topology) -> Result<Request, Invalid> {
         let collective = required(self.collective, "collective")?.over(topology.gpus())?;
         let request = Request::new(topology, collective, self.size).map_err(Invalid::because)?;

@@ -7,7 +7,7 @@ use collsynth_formats::topology::{Member, of_concurrent_groups};
 use collsynth_proto::v1::run_report::Ending;
 use collsynth_proto::{decode_plan, v1};
 use collsynth_renumber::canonical;
-use collsynth_store::{Error, NewRun};
+use collsynth_store::{Error, NewRun, Registered};
 use itertools::Itertools;
 use prost::Message;
 use sha2::{Digest, Sha256};
@@ -17,7 +17,7 @@ use tonic::Status;
 use super::cannot_run;
 use crate::Shared;
 use crate::arguments::{check_name, duration};
-use crate::errors::{self, invalid, of_store, over_limit};
+use crate::errors::{invalid, of_store, over_limit};
 use crate::sources::read_node;
 
 pub const USUAL_RUN_TIME: Duration = Duration::from_secs(120);
@@ -75,7 +75,7 @@ impl Shared {
                 return Ok(v1::CheckInResponse { jobs, run: next });
             }
             let changed = changes.next_within(until - Instant::now());
-            self.stop.run_until_cancelled(changed).await.ok_or_else(errors::stopping)?;
+            self.unless_stopping(changed).await?;
         }
     }
 
@@ -89,15 +89,16 @@ impl Shared {
                 self.store.end_run(node, id, Ok(measured)).await
             }
             Ending::Failure(why) => self.store.end_run(node, id, Err(&one_line(why))).await,
+            _ => return Err(invalid("this ending of a run is unknown")),
         };
         ended.map_err(of_store)
     }
 
     pub async fn run_plan(&self, call: v1::RunPlanRequest) -> Result<v1::Run, Status> {
-        let v1::RunPlanRequest { node, plan, mut gpus, timeout } = call;
+        let v1::RunPlanRequest { node, plan_id, mut gpus, timeout } = call;
         check_name("node", &node)?;
         let timeout = duration("timeout", timeout, USUAL_RUN_TIME, LONGEST_RUN_TIME)?;
-        let plan = self.find_plan(&plan).await?;
+        let plan = self.find_plan(&plan_id).await?;
         let entry = self.entry(self.find_entry(&plan.to_string()).await?).await?;
         let known = self.store.registered(&[&node]).await.map_err(of_store)?.pop();
         let known = known.ok_or_else(|| of_store(Error::NotFound(format!("node {node}"))))?;
@@ -113,12 +114,7 @@ impl Shared {
         if gpus.len() != entry.ranks as usize || !gpus.iter().all_unique() {
             return Err(invalid(format!("the plan needs {} different GPUs", entry.ranks)));
         }
-        if let Some(gpu) = gpus.iter().find(|&&gpu| gpu >= known.gpus as u32) {
-            return Err(invalid(format!(
-                "{node} has GPUs 0 to {}, and no GPU {gpu}",
-                known.gpus - 1
-            )));
-        }
+        gpus.iter().try_for_each(|&gpu| check_gpu(&known, gpu))?;
         let (file, picked) = (self.plan_file(&plan.to_string()).await?.1, gpus.clone());
         self.compute(move || {
             check_wiring(&file, &known.topology, &picked).map_err(|why| cannot_run(why.to_string()))
@@ -133,7 +129,7 @@ impl Shared {
             if run.ending.is_some() {
                 return Ok(run);
             }
-            self.stop.run_until_cancelled(changes.next()).await.ok_or_else(errors::stopping)?;
+            self.unless_stopping(changes.next()).await?;
         }
     }
 }
@@ -168,7 +164,7 @@ fn describe(source: &v1::TopologySource) -> Result<(u32, String, Vec<String>), S
     let pair = node.pair().map_err(invalid)?;
     let wiring = v1::Topology::from(&canonical(&pair.topology, None).topology);
     let hash = Sha256::digest(wiring.encode_to_vec());
-    let hash = hash[..4].iter().map(|byte| format!("{byte:02x}")).join("");
+    let hash = hex::encode(&hash[..4]);
     Ok((node.gpus() as u32, hash, [pair.warnings, pair.assumptions].concat()))
 }
 
@@ -182,4 +178,12 @@ fn check_device(device: &str) -> Result<(), Status> {
 /// An agent's text is shown in terminals.
 fn one_line(text: &str) -> String {
     text[..text.floor_char_boundary(LONGEST_MESSAGE)].replace(char::is_control, " ")
+}
+
+pub fn check_gpu(node: &Registered, gpu: u32) -> Result<(), Status> {
+    if gpu >= node.gpus as u32 {
+        let (name, last) = (&node.name, node.gpus - 1);
+        return Err(invalid(format!("{name} has GPUs 0 to {last}, and no GPU {gpu}")));
+    }
+    Ok(())
 }

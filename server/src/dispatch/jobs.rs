@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use collsynth_model::{PlanId, Request, RequestKey};
+use collsynth_proto::job::{parts_of, used_plan};
 use collsynth_proto::v1;
 use collsynth_store::{Entry, NewJob, NewRun, Registered};
 use itertools::Itertools;
 use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
 
-use super::agents::{USUAL_RUN_TIME, spans_nodes};
+use super::agents::{USUAL_RUN_TIME, check_gpu, spans_nodes};
 use super::groups::{self, Resolved, absence, fallback};
 use super::spec;
 use crate::arguments::{check_name, duration};
@@ -63,7 +64,9 @@ impl Shared {
                     bindings.iter_mut().for_each(|binding| binding.fallback = Some(too_late()))
                 }
             }
-            let used = bindings.iter().filter_map(|binding| Some((binding, used_plan(binding)?)));
+            let used = bindings.iter().filter_map(|binding| {
+                Some((binding, used_plan(binding)?.0.parse::<PlanId>().ok()?))
+            });
             let plans: BTreeSet<_> = used.clone().map(|(_, plan)| plan).collect();
             let runs = if spec.measure { runs(&spec, used) } else { Vec::new() };
             tracing::info!(job = id, ranks = spec.ranks.len(), plans = plans.len(), "fixing");
@@ -78,13 +81,8 @@ impl Shared {
         let nodes = self.store.registered(&names).await.map_err(of_store)?;
         let nodes: Nodes = nodes.into_iter().map(|node| (node.name.clone(), node)).collect();
         for v1::Place { node, gpu } in &spec.ranks {
-            if let Some(known) =
-                nodes.get(node).filter(|known| !known.silent && *gpu >= known.gpus as u32)
-            {
-                return Err(invalid(format!(
-                    "{node} has GPUs 0 to {}, and no GPU {gpu}",
-                    known.gpus - 1
-                )));
+            if let Some(known) = nodes.get(node).filter(|known| !known.silent) {
+                check_gpu(known, *gpu)?;
             }
         }
         Ok(nodes)
@@ -167,10 +165,6 @@ fn bind(
     }
 }
 
-fn used_plan(binding: &v1::Binding) -> Option<PlanId> {
-    binding.plan.as_ref().filter(|_| binding.fallback.is_none())?.id.parse().ok()
-}
-
 fn staging(spec: &v1::JobSpec, nodes: &Nodes) -> Vec<(v1::Staging, Vec<u32>)> {
     let mut gpus = BTreeMap::<_, Vec<_>>::new();
     for place in &spec.ranks {
@@ -192,7 +186,7 @@ fn runs<'a>(
     used: impl Iterator<Item = (&'a v1::Binding, PlanId)>,
 ) -> Vec<NewRun> {
     let runs = used.map(|(binding, plan)| {
-        let group = &spec.group_sets[binding.group_set as usize].groups[binding.group as usize];
+        let (_, group, _) = parts_of(spec, binding).expect("it was made from this spec");
         let ranks = binding.group_ranks.iter().map(|&rank| group.ranks[rank as usize]);
         let places = ranks.map(|rank| &spec.ranks[rank as usize]).collect_vec();
         let nodes = places.iter().map(|place| &place.node).unique().count();

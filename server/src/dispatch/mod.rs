@@ -8,6 +8,7 @@ mod spec;
 use std::sync::Arc;
 use std::time::Duration;
 
+use collsynth_proto::job::parts_of;
 use collsynth_proto::v1;
 use collsynth_proto::v1::dispatch_server::Dispatch;
 use collsynth_store::JobFilter;
@@ -116,12 +117,12 @@ fn time_left<T>(call: &Request<T>) -> Option<Duration> {
 }
 
 fn keep_node(job: &mut v1::Job, node: &str) {
-    let v1::Job { spec: Some(spec), bindings, nodes, runs, .. } = job else { return };
+    let v1::Job { spec: Some(spec), bindings, stagings, runs, .. } = job else { return };
     bindings.retain(|binding| {
-        let group = &spec.group_sets[binding.group_set as usize].groups[binding.group as usize];
+        let (_, group, _) = parts_of(spec, binding).expect("it was made from this spec");
         group.ranks.iter().any(|&rank| spec.ranks[rank as usize].node == node)
     });
-    nodes.retain(|staging| staging.node == node);
+    stagings.retain(|staging| staging.node == node);
     runs.retain(|run| run.node == node);
 }
 

@@ -21,10 +21,9 @@ const SIZE_FACTOR: u64 = 16;
 
 pub fn runtime(spec: &v1::JobSpec) -> Result<Runtime, Status> {
     if spec.runtime == 0 {
-        Ok(Runtime::Torch)
-    } else {
-        Runtime::from_wire(spec.runtime).map_err(invalid)
+        return Err(invalid("the runtime is missing: say what will run the plans"));
     }
+    Runtime::from_wire(spec.runtime).map_err(invalid)
 }
 
 /// The size that a binding's plan is tuned for: the power of two in the middle of its range.

@@ -1,4 +1,4 @@
-//! The `collsynth-agent` command: arguments and printing only.
+//! The `collsynth-agent` command.
 
 // Unlike the standard macros of these names, they go on quietly when the reader has left.
 #[macro_use(print, println)]

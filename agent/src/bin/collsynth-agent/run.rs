@@ -182,9 +182,9 @@ impl Arguments {
         let mut executor = Executor::new(device, program, options)?;
         executor.write_inputs(0)?;
         executor.run(Repeat::launches(self.warmup_iters))?;
-        let time = executor.run(Repeat { launches: self.iters, graph_replays: self.cudagraph })?;
-        let repeat = Repeat { launches: 1, graph_replays: self.cudagraph.min(1) };
-        let wrong = (1..=checks).map(|seed| executor.check(seed.into(), repeat));
+        let repeat = Repeat { launches: self.iters, graph_replays: self.cudagraph };
+        let time = executor.run(repeat)?;
+        let wrong = (1..=checks).map(|seed| executor.check(seed.into(), repeat.shortest()));
         let wrong = wrong.sum::<Result<u64, _>>()?;
         Ok(Row::new(program, &options, time, (checks > 0).then_some(wrong)))
     }

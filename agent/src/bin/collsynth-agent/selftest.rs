@@ -40,7 +40,7 @@ pub fn run(device: DeviceName, json: bool) -> Result<(), Failure> {
             "ok": ok,
             "device": device.name(),
             "description": description,
-            "seconds": seconds,
+            "duration_us": seconds * 1e6,
             "checks": checks,
             "benchmark": benchmark,
         });
@@ -71,8 +71,8 @@ fn benchmark_lines(Benchmark { bandwidth, latency }: &Benchmark) -> [String; 2] 
         format!(
             "Allreduce of {}: the kernel moves {:.1} GB/s and a copy {:.1}, a ratio of {:.2}{}",
             format_size(bandwidth.size),
-            bandwidth.kernel_gbps,
-            bandwidth.copy_gbps,
+            bandwidth.kernel_gigabytes_per_second,
+            bandwidth.copy_gigabytes_per_second,
             bandwidth.ratio,
             verdict(bandwidth.meets_target, "0.8 or more"),
         ),

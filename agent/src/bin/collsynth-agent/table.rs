@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use collsynth_agent::{Options, protocol_used};
+use collsynth_formats::nccl_tests::bus_factor;
 use collsynth_model::{Collective, Kind, Program, Rank};
 
 use crate::load::Loaded;
@@ -40,7 +41,7 @@ impl Row {
             in_place: program.in_place,
             time_us: time.as_nanos() as f64 / 1e3,
             algbw,
-            busbw: algbw * bus_factor(collective),
+            busbw: algbw * bus_factor(collective.kind(), collective.ranks()),
             wrong,
         }
     }
@@ -51,15 +52,6 @@ pub fn reduces(collective: &Collective) -> bool {
         |rank| (0..collective.output_parts()).any(|p| collective.contributors(rank, p).len() > 1);
     matches!(collective.kind(), Kind::Allreduce | Kind::ReduceScatter | Kind::Reduce)
         || (0..collective.ranks()).any(sums)
-}
-
-fn bus_factor(collective: &Collective) -> f64 {
-    let others = 1.0 - 1.0 / collective.ranks() as f64;
-    match collective.kind() {
-        Kind::Allreduce => 2.0 * others,
-        Kind::Broadcast | Kind::Reduce | Kind::Scan | Kind::Custom => 1.0,
-        _ => others,
-    }
 }
 
 pub fn print_header(loaded: &Loaded, device: &str) {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+__all__ = ["Chunk", "ReduceChunk"]
+
 
 class Chunk:
     """An input. Two are equal if they come from the same place."""

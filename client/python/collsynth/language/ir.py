@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+__all__ = ["Buffer", "ThreadblockPolicy"]
+
 
 class _Named(Enum):
     def __str__(self) -> str:

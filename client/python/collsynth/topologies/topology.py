@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .._native import Machine
 
+__all__ = ["Topology", "load"]
+
 # Sources, destinations, the units that all their transfers share, and a name.
 Switch = tuple[list[int], list[int], int, str]
 
@@ -45,9 +47,14 @@ class Topology:
     def _machine(self) -> Machine:
         import json
 
-        return self._loaded or Machine.parse(
-            json.dumps({"links": self.links, "switches": self.switches})
-        )
+        # Once it is edited, it is no longer the machine that was loaded.
+        if (
+            self._loaded
+            and not self.switches
+            and self.links == self._loaded.links(only_nvlink=False)
+        ):
+            return self._loaded
+        return Machine.parse(json.dumps({"links": self.links, "switches": self.switches}))
 
 
 def load(

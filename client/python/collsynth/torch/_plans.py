@@ -73,16 +73,18 @@ def _bindings(ranks: tuple[int, ...]) -> list[Binding]:
 
 def _staged(index: Path, ranks: tuple[int, ...]) -> Iterator[Binding]:
     job = json.loads(index.read_bytes())
-    if job["version"] != FOLDER_VERSION:
-        raise ValueError(f"its version is {job['version']}, and only {FOLDER_VERSION} is known")
+    if job["format_version"] != FOLDER_VERSION:
+        raise ValueError(
+            f"its version is {job['format_version']}, and only {FOLDER_VERSION} is known"
+        )
     if job["runtime"] != "torch":
         raise ValueError(f"its plans are priced for the runtime {job['runtime']}, not torch")
     for group in job["groups"]:
         if tuple(group["ranks"]) == ranks:
-            for entry in group["plans"]:
+            for entry in group["bindings"]:
                 file = entry["file"] and (
-                    entry["plan"],
+                    entry["plan_id"],
                     (index.parent / entry["file"]).read_bytes(),
                 )
                 sizes = int(entry["min_size"]), int(entry["max_size"])
-                yield (entry["collective"], int(entry.get("root", 0)), *sizes, file)
+                yield (entry["collective"], int(entry["root"] or 0), *sizes, file)

@@ -7,14 +7,14 @@ import threading
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Usage:
     """This process's calls of one collective in one group, on one plan or on none."""
 
     ranks: tuple[int, ...]
     """The group's global ranks."""
     collective: str
-    plan: str | None
+    plan_id: str | None
     """The plan's id in the server's cache. None for calls that went to NCCL or Gloo."""
     calls: int
     bytes: int
@@ -28,7 +28,10 @@ _totals: dict[tuple[tuple[int, ...], str, str | None], tuple[int, int]] = {}
 def report() -> list[Usage]:
     """The collectives that this process has called so far."""
     with _lock:
-        return [Usage(*key, *totals) for key, totals in _totals.items()]
+        return [
+            Usage(ranks=ranks, collective=collective, plan_id=plan_id, calls=calls, bytes=size)
+            for (ranks, collective, plan_id), (calls, size) in _totals.items()
+        ]
 
 
 def count(ranks: tuple[int, ...], collective: str, plan: str | None, size: int) -> None:
@@ -42,7 +45,7 @@ def _print_report() -> None:
     if os.environ.get("COLLSYNTH_REPORT", "") in ("", "0"):
         return
     for usage in report():
-        way = f"on plan {usage.plan[:12]}" if usage.plan else "on no plan"
+        way = f"on plan {usage.plan_id[:12]}" if usage.plan_id else "on no plan"
         sys.stderr.write(
             f"collsynth: {usage.collective} in a group of {len(usage.ranks)} from rank "
             f"{usage.ranks[0]}: {usage.calls} calls, {usage.bytes} bytes, {way}\n"

@@ -89,7 +89,7 @@ dist.all_reduce(own, group=mesh.get_group(1))
 usage = collsynth.torch.report()
 pair = (0, 1) if rank < 2 else (2, 3)
 assert len({each.collective for each in usage if len(each.ranks) == size}) == 8, usage
-assert all(bool(each.plan) == (each.ranks in (pair, (0, 1, 2, 3))) for each in usage), usage
+assert all(bool(each.plan_id) == (each.ranks in (pair, (0, 1, 2, 3))) for each in usage), usage
 assert sum(each.calls for each in usage if each.ranks == pair) == 2, usage
 
 # Errors come out of `wait`, and do not hang.

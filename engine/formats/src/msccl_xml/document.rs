@@ -2,7 +2,6 @@
 
 use collsynth_model::{Buffer, Op, Protocol, Rank, Step};
 
-pub const PROTOCOLS: [Protocol; 3] = [Protocol::Simple, Protocol::Ll, Protocol::Ll128];
 pub const BUFFERS: [Buffer; 3] = [Buffer::Input, Buffer::Output, Buffer::Scratch];
 pub const OPS: [Op; 9] = [
     Op::Send,

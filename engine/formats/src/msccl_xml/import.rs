@@ -1,8 +1,7 @@
 //! Turns a file into the programs that the runtimes would really run.
 
 use collsynth_model::{
-    Block, Collective, CollectiveError, Custom, Kind, Op, Program, Protocol, Rank, RankProgram,
-    Runtime,
+    Block, Collective, CollectiveError, Custom, Kind, Op, Program, Rank, RankProgram, Runtime,
 };
 use collsynth_verify::Place;
 
@@ -67,7 +66,7 @@ pub fn import(text: &str, options: &ImportOptions) -> Result<Imported, ImportErr
         chunks: whole / parts,
         in_place: document.in_place,
         protocol: document.protocol,
-        tile_bytes: tile_bytes(document.protocol),
+        tile_bytes: document.protocol.nccl_message_bytes(),
         ranks: ranks.collect::<Result<_, _>>().map_err(ImportError::Wrong)?,
     };
     let programs = match document.in_place && document.out_of_place == Some(true) {
@@ -79,15 +78,6 @@ pub fn import(text: &str, options: &ImportOptions) -> Result<Imported, ImportErr
         .extend(remarks.oddity.map(|reason| Obstacle { runtimes: Runtime::XML.to_vec(), reason }));
     let Document { name, min_bytes, max_bytes, .. } = document;
     Ok(Imported { name, programs, has_definition, min_bytes, max_bytes, assumptions, obstacles })
-}
-
-/// What msccl and azure move of a chunk in one pass, with their default buffers.
-fn tile_bytes(protocol: Protocol) -> u32 {
-    match protocol {
-        Protocol::Simple => 2 << 20,
-        Protocol::Ll => 32 << 10,
-        Protocol::Ll128 => 576_000,
-    }
 }
 
 /// msccl-tools labels every rooted collective `custom`, but names it `Broadcast(n=8,root=0)-...`.

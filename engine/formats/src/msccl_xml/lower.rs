@@ -50,7 +50,7 @@ fn lower_block(blocks: &[Block], index: usize, rules: Rules) -> (ThreadBlock, Ve
             let mut waits = real_steps_behind(blocks, &mut awaited);
             waits.retain(|after| after.block as usize != index);
             let mut after = waits.pop();
-            lowered.extend(waits.into_iter().map(wait_for));
+            lowered.extend(waits.into_iter().map(Step::wait));
             let is_local = !step.op.sends() && !step.op.receives();
             let piece =
                 if is_local || rules.cuts_messages { rules.most_chunks } else { step.count };
@@ -69,11 +69,6 @@ fn lower_block(blocks: &[Block], index: usize, rules: Rules) -> (ThreadBlock, Ve
     }
     let steps = lowered.into_iter().map(|step| FlaggedStep { step, signals: false }).collect();
     (ThreadBlock { send_to, receive_from, channel, steps }, last_pieces)
-}
-
-fn wait_for(after: StepRef) -> Step {
-    let (source, destination) = (Slot::UNUSED, Slot::UNUSED);
-    Step { op: Op::Wait, source, destination, count: 0, after: Some(after) }
 }
 
 /// Empties `awaited` into the last real step of each block that it stands for. To wait for a wait

@@ -10,7 +10,7 @@ use quick_xml::events::{BytesStart, Event};
 
 use super::ImportError;
 use super::document::{
-    BUFFERS, Document, FlaggedStep, Gpu, OPS, PROTOCOLS, ThreadBlock, buffer_name, op_name,
+    BUFFERS, Document, FlaggedStep, Gpu, OPS, ThreadBlock, buffer_name, op_name,
 };
 
 pub const MAX_BYTES: usize = 1 << 30;
@@ -154,7 +154,8 @@ impl Parser<'_> {
         }
         self.document = Some(Document {
             name: algo.optional("name", Element::text)?.unwrap_or_default().to_owned(),
-            protocol: algo.choice("proto", &PROTOCOLS, |protocol| protocol.name())?,
+            protocol: algo
+                .choice("proto", &collsynth_model::Protocol::ALL, |protocol| protocol.name())?,
             channels: algo.optional("nchannels", Element::number)?,
             chunks_per_loop: algo.number("nchunksperloop")?,
             coll: algo.text("coll")?.to_owned(),

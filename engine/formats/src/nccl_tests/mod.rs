@@ -63,18 +63,23 @@ impl Run {
     /// The collectives that print this table on this many ranks. There can be several if the
     /// output does not name its benchmark.
     pub fn kinds(&self, ranks: usize) -> Vec<Kind> {
-        let share = (ranks - 1) as f64 / ranks as f64;
         let fits = |kind: &Kind| {
-            let factor = match kind {
-                Kind::Allreduce => 2.0 * share,
-                Kind::Broadcast | Kind::Reduce => 1.0,
-                _ => share,
-            };
+            let factor = bus_factor(*kind, ranks);
             let agrees =
                 |row: &Row| (row.algbw * factor - row.busbw).abs() <= 0.02 + 2e-3 * row.busbw;
             self.ranks.is_none_or(|listed| listed == ranks) && self.rows.iter().all(agrees)
         };
         self.kinds.iter().copied().filter(fits).collect()
+    }
+}
+
+/// The bus bandwidth over the algorithm bandwidth.
+pub fn bus_factor(kind: Kind, ranks: usize) -> f64 {
+    let others = 1.0 - 1.0 / ranks as f64;
+    match kind {
+        Kind::Allreduce => 2.0 * others,
+        Kind::Broadcast | Kind::Reduce | Kind::Scan | Kind::Custom => 1.0,
+        _ => others,
     }
 }
 

@@ -1,16 +1,16 @@
 //! One machine as a reader understood it, before GPUs are picked and nodes are joined.
 
-use collsynth_model::{Link, LinkKind, SharedCap, SwitchKind, Vertex, Wiring};
+use collsynth_model::{
+    Link, LinkKind, MAX_BANDWIDTH, SharedCap, SwitchKind, Topology, Vertex, Wiring,
+};
 use itertools::Itertools;
 
 use super::Options;
+use super::error::Result;
 use super::gpu_model::usual_nic;
 
 /// What one link of msccl-tools carries, in GB/s: an NVLink of the DGX-1 that it was made for.
 pub const MSCCL_UNIT: f64 = 25.0;
-
-/// The most that the model allows one link, in GB/s.
-pub(super) const MAX_BANDWIDTH: f64 = 1e6;
 
 /// A NIC that can be plugged into a network.
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +104,20 @@ impl Machine {
 
     pub fn nodes(&self) -> usize {
         self.wiring.node_of_gpu.iter().unique().count()
+    }
+
+    /// The machine with one more GPU, on another node, which stands for all that lies beyond the
+    /// NICs. Also gives the number that each vertex has there.
+    pub fn with_outside(&self) -> Result<(Topology, impl Fn(Vertex) -> Vertex + use<>)> {
+        let outside = self.wiring.gpus();
+        let shift = move |vertex| if vertex < outside { vertex } else { vertex + 1 };
+        let mut wiring = Wiring { switches: self.wiring.switches.clone(), ..Wiring::default() };
+        wiring.node_of_gpu = [&self.wiring.node_of_gpu[..], &[usize::MAX]].concat();
+        copy_links(&self.wiring, &mut wiring, |vertex| Some(shift(vertex)));
+        for port in &self.ports {
+            wiring.join(shift(port.nic), outside, port.bandwidth, LinkKind::Network);
+        }
+        Ok((Topology::new(wiring)?, shift))
     }
 
     pub fn add_port(&mut self, nic: Vertex, bandwidth: f64) {

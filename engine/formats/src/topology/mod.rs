@@ -8,6 +8,7 @@ mod drawing;
 mod error;
 mod file;
 mod gpu_model;
+mod groups;
 mod json;
 mod machine;
 mod msccl;
@@ -35,7 +36,9 @@ use machine::{Machine, Origin};
 pub use msccl::{read_msccl, write_msccl};
 pub use network::{Network, SlurmNetwork, parse_hosts};
 pub use nodes::{Member, Node, of_concurrent_groups};
-pub use options::{Nvlink, Options, parse_bandwidth, parse_gpus, parse_pair, parse_ratio};
+pub use options::{
+    Nvlink, Options, parse_bandwidth, parse_gpus, parse_lists, parse_pair, parse_ratio,
+};
 pub use prune::subset;
 pub use sketch::{load_sketch, read_sketch};
 
@@ -63,9 +66,12 @@ pub fn named(name: &str) -> Result<Topology> {
 
 /// A built-in topology. This never touches the file system.
 pub fn named_with(name: &str, options: &Options) -> Result<Loaded> {
+    finish(vec![named_machine(name, options)?], options)
+}
+
+fn named_machine(name: &str, options: &Options) -> Result<machine::Machine> {
     let unknown = || format!("unknown topology {}: choose {}", quoted(name), built_in::NAMES);
-    let machine = built_in::machine(name, options).ok_or_else(|| Error::new(unknown()))??;
-    finish(vec![machine], options)
+    built_in::machine(name, options).ok_or_else(|| Error::new(unknown()))?
 }
 
 /// The content of a file in any of the formats. This never touches the file system.

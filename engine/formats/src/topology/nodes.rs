@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use collsynth_model::{LinkKind, Topology, Wiring};
+use collsynth_model::Topology;
 use itertools::Itertools;
 
-use super::error::{Error, Result, quoted};
-use super::machine::{Machine, copy_links};
-use super::{Loaded, Options, built_in, cluster, file};
+use super::error::{Error, Result};
+use super::machine::Machine;
+use super::{Loaded, Options, cluster, file, named_machine};
 
 /// One machine of a cluster.
 pub struct Node {
@@ -27,8 +27,7 @@ pub struct Member<'a> {
 impl Node {
     /// A built-in machine. Of the options, those that pick GPUs or join nodes have no effect.
     pub fn named(name: &str, options: &Options) -> Result<Self> {
-        let unknown = || format!("unknown topology {}: choose {}", quoted(name), built_in::NAMES);
-        Self::new(built_in::machine(name, options).ok_or_else(|| Error::new(unknown()))??, options)
+        Self::new(named_machine(name, options)?, options)
     }
 
     /// Like [`Self::named`], from the content of a file.
@@ -58,17 +57,8 @@ impl Node {
 
     /// For each of the node's ports, whether these GPUs reach the network through it.
     fn ports_used(&self, gpus: &[usize]) -> Result<Vec<bool>> {
-        let Machine { wiring: inside, ports, .. } = &self.machine;
-        // One more GPU, on another node, stands for all that lies beyond the NICs.
-        let outside = inside.gpus();
-        let shift = |vertex| if vertex < outside { vertex } else { vertex + 1 };
-        let mut wiring = Wiring { switches: inside.switches.clone(), ..Wiring::with_gpus(outside) };
-        wiring.node_of_gpu.push(1);
-        copy_links(inside, &mut wiring, |vertex| Some(shift(vertex)));
-        for port in ports {
-            wiring.join(shift(port.nic), outside, port.bandwidth, LinkKind::Network);
-        }
-        let topology = Topology::new(wiring)?;
+        let (outside, ports) = (self.gpus(), &self.machine.ports);
+        let (topology, shift) = self.machine.with_outside()?;
         let routes = gpus.iter().filter_map(|&gpu| topology.route(gpu, outside));
         let links = routes.flat_map(|route| route.uses);
         let passed = links.filter_map(|&(link, _)| Some(topology.wiring().links.get(link)?.from));

@@ -66,25 +66,32 @@ pub fn parse_ratio(text: &str) -> Result<f64> {
 
 /// Reads `0,1,2,3,7` or `0-3,7`, with a `/` between the lists of different nodes.
 pub fn parse_gpus(text: &str) -> Result<Vec<Vec<usize>>> {
+    parse_lists(text, "GPU", MAX_RANKS)
+}
+
+/// Like [`parse_gpus`], for at most `limit` numbers below `limit`.
+pub fn parse_lists(text: &str, noun: &str, limit: usize) -> Result<Vec<Vec<usize>>> {
     let mut total = 0;
     let mut parse_list = |list: &str| {
-        let mut gpus = Vec::new();
+        let mut numbers = Vec::new();
         for item in list.split([',', ' ']).filter(|item| !item.is_empty()) {
             let (first, last) = item.split_once('-').unwrap_or((item, item));
-            let (first, last) = (gpu_number(first)?, gpu_number(last)?);
+            let (first, last) = (number(first, noun, limit)?, number(last, noun, limit)?);
             if first > last {
                 return Err(Error::new(format!("the range {first}-{last} runs backwards")));
             }
             total += last - first + 1;
-            if total > MAX_RANKS {
-                return Err(Error::new(format!("more than {MAX_RANKS} GPUs are listed")));
+            if total > limit {
+                return Err(Error::new(format!("more than {limit} {noun}s are listed")));
             }
-            gpus.extend(first..=last);
+            numbers.extend(first..=last);
         }
-        if gpus.is_empty() {
-            return Err(Error::new("a list of GPUs is empty; write it like 0,1,2,3,7 or 0-3,7"));
+        if numbers.is_empty() {
+            return Err(Error::new(format!(
+                "a list of {noun}s is empty; write it like 0,1,2,3,7 or 0-3,7"
+            )));
         }
-        Ok(gpus)
+        Ok(numbers)
     };
     text.split('/').map(&mut parse_list).collect()
 }
@@ -94,12 +101,12 @@ pub fn parse_pair(text: &str) -> Result<(usize, usize)> {
     let (a, b) = text.split_once('-').ok_or_else(|| {
         Error::new(format!("{} is not a pair of GPUs; write it like 3-7", quoted(text)))
     })?;
-    Ok((gpu_number(a)?, gpu_number(b)?))
+    Ok((number(a, "GPU", MAX_RANKS)?, number(b, "GPU", MAX_RANKS)?))
 }
 
-fn gpu_number(text: &str) -> Result<usize> {
-    text.trim().parse().ok().filter(|&number| number < MAX_RANKS).ok_or_else(|| {
-        Error::new(format!("{} is not a GPU number from 0 to {}", quoted(text), MAX_RANKS - 1))
+fn number(text: &str, noun: &str, limit: usize) -> Result<usize> {
+    text.trim().parse().ok().filter(|&number| number < limit).ok_or_else(|| {
+        Error::new(format!("{} is not a {noun} number from 0 to {}", quoted(text), limit - 1))
     })
 }
 

@@ -5,11 +5,12 @@
 
 use std::collections::HashSet;
 
-use collsynth_model::{LinkKind, Topology, Wiring};
+use collsynth_model::{LinkKind, Topology};
 use itertools::Itertools;
 
 use super::error::{Error, Result};
-use super::machine::{Machine, Origin, copy_links};
+use super::groups::Groups;
+use super::machine::{Machine, Origin};
 
 pub(super) fn keep_used_parts(node: &mut Machine, has_network: bool) -> Result<()> {
     let gpus = node.wiring.gpus();
@@ -44,26 +45,17 @@ pub fn subset(topology: &Topology, gpus: &[usize]) -> Result<Topology> {
 /// GPUs that NVLinks connect, if need be through other GPUs, leave PCIe alone. So does NCCL, and
 /// across sockets such GPUs often have no peer access at all.
 fn keep_links_on_routes(node: &mut Machine, has_network: bool) -> Result<()> {
-    // One more GPU, on another node, stands for all that lies beyond the NICs.
     let outside = node.wiring.gpus();
-    let shift = |vertex| if vertex < outside { vertex } else { vertex + 1 };
-    let mut wiring = Wiring { switches: node.wiring.switches.clone(), ..Wiring::default() };
-    wiring.node_of_gpu = [&node.wiring.node_of_gpu[..], &[usize::MAX]].concat();
-    copy_links(&node.wiring, &mut wiring, |vertex| Some(shift(vertex)));
-    for port in &node.ports {
-        wiring.join(shift(port.nic), outside, port.bandwidth, LinkKind::Network);
-    }
-    let topology = Topology::new(wiring)?;
+    let (topology, shift) = node.with_outside()?;
     let on_nvlink = |a, b| topology.route(a, b).is_some_and(|route| route.kind == LinkKind::Nvlink);
 
-    let mut island: Vec<_> = (0..=outside).collect();
-    for (a, b) in (0..outside).tuple_combinations().filter(|&(a, b)| on_nvlink(a, b)) {
-        let (kept, gone) = (island[a], island[b]);
-        island.iter_mut().filter(|island| **island == gone).for_each(|island| *island = kept);
-    }
+    let mut islands = Groups::of_one_each(outside + 1);
+    let inside = (0..outside).cartesian_product(0..outside);
+    inside.filter(|&(a, b)| on_nvlink(a, b)).for_each(|(a, b)| islands.merge(a, b));
+    let island = islands.firsts();
     let ends = outside + usize::from(has_network);
-    let pairs =
-        (0..ends).tuple_combinations().filter(|&(a, b)| island[a] != island[b] || on_nvlink(a, b));
+    let pairs = (0..ends).cartesian_product(0..ends);
+    let pairs = pairs.filter(|&(a, b)| island[a] != island[b] || on_nvlink(a, b));
     let routes = pairs.filter_map(|(a, b)| topology.route(a, b));
     let links = routes.flat_map(|route| route.uses).map(|&(link, _)| topology.wiring().links[link]);
     let used: HashSet<_> =

@@ -5,6 +5,7 @@ use itertools::Itertools;
 use serde::Deserialize;
 
 use super::Options;
+use super::built_in::DGX1;
 use super::error::{Error, Result};
 use super::machine::{Machine, Origin};
 
@@ -13,11 +14,6 @@ const MAX_GPUS: usize = 256;
 const MB: u64 = 1 << 20;
 /// The fixed cost of a send over NVLink, from which a file's scale is guessed.
 const USUAL_ALPHA_US: f64 = 0.3;
-/// What TACCL means by two classes of links among 8 GPUs: the wiring of Azure's NDv2.
-const CUBE_MESH: [[(usize, usize); 8]; 2] = [
-    [(0, 1), (0, 4), (1, 3), (2, 3), (2, 6), (4, 5), (5, 7), (6, 7)],
-    [(0, 2), (0, 3), (1, 2), (1, 5), (3, 7), (4, 6), (4, 7), (5, 6)],
-];
 
 #[derive(Deserialize)]
 struct File {
@@ -109,7 +105,8 @@ fn wire(file: &File, machine: &mut Machine, bandwidth: impl Fn(f64) -> f64) -> R
             "One class of links means a switch, as in a DGX-2"
         }
         (None, _, Some(betas @ [_, _])) if gpus == 8 => {
-            for (pairs, &beta) in CUBE_MESH.iter().zip(betas) {
+            // An NDv2 is wired as a DGX-1.
+            for ((_, pairs), &beta) in DGX1.iter().zip(betas) {
                 pairs
                     .iter()
                     .for_each(|&(a, b)| wiring.join(a, b, bandwidth(beta), LinkKind::Nvlink));

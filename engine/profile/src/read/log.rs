@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::ReadError;
 use crate::Profile;
-use crate::call::{Call, MAX_BYTES, MAX_RANKS, Method, Op, size_class};
+use crate::call::{Call, MAX_BYTES, MAX_COMMUNICATOR_RANKS, Method, Op, size_class};
 use crate::member::{Gpu, Member, Routes};
 
 const INFO: &[u8] = b" NCCL INFO ";
@@ -284,7 +284,9 @@ impl<'a> Cursor<'a> {
     }
 
     fn rank(&mut self) -> Option<u32> {
-        self.number(10).filter(|&rank| rank <= MAX_RANKS.into()).map(|rank| rank as u32)
+        self.number(10)
+            .filter(|&rank| rank <= MAX_COMMUNICATOR_RANKS.into())
+            .map(|rank| rank as u32)
     }
 
     fn address(&mut self) -> Option<u64> {

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::ReadError;
 use crate::Profile;
-use crate::call::{Call, MAX_RANKS, Op};
+use crate::call::{Call, MAX_COMMUNICATOR_RANKS, Op};
 use crate::member::{Count, Gpu, Member};
 
 /// What `collsynth.torch` calls a collective that it has run on a plan.
@@ -178,7 +178,7 @@ pub fn read(profile: &mut Profile, text: impl Read) -> Result<(), ReadError> {
     let info = trace
         .distributed_info
         .take()
-        .filter(|info| info.rank < info.world_size && info.world_size <= MAX_RANKS);
+        .filter(|info| info.rank < info.world_size && info.world_size <= MAX_COMMUNICATOR_RANKS);
     let info = info.unwrap_or_else(|| {
         profile.notes.insert(
             "A PyTorch trace lacks `distributedInfo`, so its rank and the job's size are unknown.",

@@ -128,10 +128,9 @@ fn a_shared_cap_holds_back_links_that_are_otherwise_apart() {
         destinations: vec![1, 2],
         bandwidth: 5.0,
     });
-    let cap = wiring.links.len();
     let prediction = predict(&chain(3), wiring, GIB);
     assert_within(prediction.time_us, 2.0 * link_us(GIB, 5.0), 0.01);
-    assert_eq!(prediction.busiest, Some(cap));
+    assert_within(prediction.busiest_us, 2.0 * link_us(GIB, 5.0), 0.001);
 }
 
 #[test]

@@ -5,9 +5,10 @@ use collsynth_model::{Rank, Transfer};
 use itertools::Itertools;
 
 use super::copies::{Copies, Demand, played_backwards};
-use super::instance::{Effort, Instance, Verdict};
+use super::instance::{Instance, Verdict};
 use super::portfolio::{Found, solve_copies};
 use super::ranks::Ranks;
+use super::search::Turn;
 use super::task::{Address, Form, Task};
 
 /// Ways to divide the steps and rounds between the halves that each level adds to the search.
@@ -20,23 +21,23 @@ struct Halves {
     least_rounds: [u32; 2],
 }
 
-pub fn search(task: &Task, form: &Form, instance: &Instance, effort: Effort) -> Option<Found> {
+pub fn search(task: &Task, form: &Form, instance: &Instance, turn: Turn) -> Option<Found> {
     let &Instance { chunks, steps, rounds, .. } = instance;
     let from_the_middle = (1..steps).sorted_by_key(|first| (2 * first).abs_diff(steps));
-    let divisions = from_the_middle.take_while(|_| !effort.search.is_over()).filter_map(|first| {
+    let divisions = from_the_middle.take_while(|_| !turn.search.is_over()).filter_map(|first| {
         let halves = divide(task, form, chunks, [first, steps - first])?;
         let least = halves.least_rounds[0].max(first);
         let spare = rounds.checked_sub(least + halves.least_rounds[1].max(steps - first))?;
         Some((halves, first, least + spare / 2))
     });
-    let mut divisions = divisions.take(DIVISIONS_PER_LEVEL * (effort.level as usize + 1));
+    let mut divisions = divisions.take(DIVISIONS_PER_LEVEL * (turn.level as usize + 1));
     divisions.find_map(|(halves, first_steps, first_rounds)| {
         let solve = |copies: &Copies, instance: Instance| {
             let climb = |verdict: Verdict<Found>, level| {
-                let effort = Effort { level, ..effort };
-                verdict.or_else(|| solve_copies(task, copies, &instance, effort, &|_| true))
+                let turn = Turn { level, ..turn };
+                verdict.or_else(|| solve_copies(task, copies, &instance, turn, &|_| true))
             };
-            (0..=effort.level).fold(Verdict::Unknown, climb).found()
+            (0..=turn.level).fold(Verdict::Unknown, climb).found()
         };
         let first = Instance::new(chunks, first_steps, first_rounds);
         let (sums, _) = solve(&halves.summing, first)?;

@@ -3,10 +3,11 @@
 use collsynth_model::{Arrival, Transfer};
 
 use super::copies::Copies;
-use super::instance::{Effort, Instance, Verdict};
+use super::instance::{Instance, Verdict};
 use super::linear::{Model, TooLarge, Variable, times};
 use super::network::Network;
 use super::ranks::Ranks;
+use super::search::Turn;
 use super::task::Address;
 
 /// The variable that counts the chunks, of some kind, on one hop in one step.
@@ -18,7 +19,7 @@ pub struct Send {
 }
 
 type Decoder<'a> = Box<dyn Fn(&[f64]) -> Vec<Transfer> + 'a>;
-pub type Backend = fn(&Model, Effort) -> Verdict<Vec<f64>>;
+pub type Backend = fn(&Model, Turn) -> Verdict<Vec<f64>>;
 
 pub struct Encoding<'a> {
     pub model: Model,
@@ -28,10 +29,10 @@ pub struct Encoding<'a> {
 pub fn solve(
     encoding: Result<Encoding, TooLarge>,
     backend: Backend,
-    effort: Effort,
+    turn: Turn,
 ) -> Verdict<Vec<Transfer>> {
     let Ok(Encoding { model, decode }) = encoding else { return Verdict::Unknown };
-    backend(&model, effort).map(|values| decode(&values))
+    backend(&model, turn).map(|values| decode(&values))
 }
 
 /// All that can happen to one chunk.
@@ -242,7 +243,7 @@ fn limit_resources(
     let Some(scratch) = instance.scratch else { return Ok(()) };
     let steps = instance.steps as usize;
     let mut occupants = vec![vec![Vec::new(); steps]; network.ranks];
-    let mut room = vec![scratch as i32; network.ranks];
+    let mut room = vec![scratch.min(chunks.len() as u32) as i32; network.ranks];
     for chunk in chunks {
         let arrivals = chunk.by_rank(network, instance.steps, true);
         let departures = chunk.by_rank(network, instance.steps, false);

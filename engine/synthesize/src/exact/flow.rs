@@ -8,9 +8,10 @@ use num_rational::Ratio;
 
 use super::copies::Copies;
 use super::encode::{Encoding, Send, limit_bandwidth, loads};
-use super::instance::{Effort, Instance};
+use super::instance::Instance;
 use super::linear::{Column, Model, TooLarge, Variable};
 use super::milp;
+use super::search::Turn;
 
 /// The largest linear program, in terms, that a bound is worth.
 const MAX_BOUND_TERMS: usize = 60_000;
@@ -134,9 +135,9 @@ pub enum Horizon<'a> {
 
 /// The least rounds if chunks could be cut ever finer. A chunk's share of a hop must carry a whole
 /// flow to each receiver. `None` if the program is too large, or was not solved in time.
-pub fn least_rounds(copies: &Copies, horizon: Horizon, effort: Effort) -> Option<Ratio<u64>> {
+pub fn least_rounds(copies: &Copies, horizon: Horizon, turn: Turn) -> Option<Ratio<u64>> {
     let (model, fixed_rounds) = relaxation(copies, horizon).ok()?;
-    let values = milp::solve(&model, effort).found()?;
+    let values = milp::solve(&model, turn).found()?;
     let cost: f64 = model.columns.iter().zip(values).map(|(column, x)| column.cost * x).sum();
     Some(fraction(cost) + u64::from(fixed_rounds))
 }

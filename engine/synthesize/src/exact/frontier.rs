@@ -9,8 +9,9 @@ use std::ops::ControlFlow;
 use num_rational::Ratio;
 use rustc_hash::FxHashMap;
 
-use super::instance::{Algorithm, Instance, Search, Solver, Verdict};
+use super::instance::{Algorithm, Instance, Verdict};
 use super::portfolio::Attempt;
+use super::search::{Search, Solver};
 use super::task::{ExactError, MAX_ROUNDS, MAX_STEPS, Shape, Task};
 
 /// A pass with the costly solvers leaves a number of steps after this many open questions.

@@ -1,11 +1,11 @@
 //! Gives a model to HiGHS.
 
-use std::num::NonZeroU32;
+use highs::{HighsModelStatus, HighsSolutionStatus, RowProblem};
 
-use highs::{HighsModelStatus, HighsSolutionStatus, RowProblem, Sense};
-
-use super::instance::{Effort, Verdict};
+use super::instance::Verdict;
 use super::linear::Model;
+use super::search::Turn;
+use crate::highs::minimiser;
 
 /// The largest model, in terms. HiGHS reads its clock seldom, so a larger one overruns a budget.
 pub const MAX_TERMS: usize = 100_000;
@@ -13,11 +13,7 @@ pub const MAX_TERMS: usize = 100_000;
 const NODES: u64 = 25;
 
 /// The values of a solution of least cost. With no costs, that is any solution.
-pub fn solve(model: &Model, effort: Effort) -> Verdict<Vec<f64>> {
-    let time_limit = effort.time_limit();
-    if time_limit.is_zero() {
-        return Verdict::Unknown;
-    }
+pub fn solve(model: &Model, turn: Turn) -> Verdict<Vec<f64>> {
     let mut problem = RowProblem::new();
     let columns: Vec<_> = (model.columns.iter())
         .map(|column| {
@@ -30,12 +26,9 @@ pub fn solve(model: &Model, effort: Effort) -> Verdict<Vec<f64>> {
         let terms = row.terms.iter().map(|&(variable, factor)| (columns[variable], factor.into()));
         problem.add_row(least..=most, terms);
     }
-    let Ok(mut highs) = problem.try_optimise(Sense::Minimise) else { return Verdict::Unknown };
-    highs.make_quiet();
-    highs.set_threads(NonZeroU32::MIN);
-    highs.set_option("time_limit", time_limit.as_secs_f64());
-    highs.set_option("random_seed", (effort.seed() % (1 << 30)) as i32);
-    highs.set_option("mip_max_nodes", effort.work(NODES).min(1 << 30) as i32);
+    let Some(mut highs) = minimiser(problem, turn.time_limit()) else { return Verdict::Unknown };
+    highs.set_option("random_seed", (turn.seed() % (1 << 30)) as i32);
+    highs.set_option("mip_max_nodes", turn.work(NODES).min(1 << 30) as i32);
     let Ok(solved) = highs.try_solve() else { return Verdict::Unknown };
     let any_will_do = model.columns.iter().all(|column| column.cost == 0.0);
     let has_one = solved.primal_solution_status() == HighsSolutionStatus::Feasible;

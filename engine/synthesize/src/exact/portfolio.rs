@@ -6,7 +6,8 @@ use itertools::Itertools;
 
 use super::copies::{Copies, played_backwards};
 use super::flow::{self, Horizon};
-use super::instance::{Algorithm, Effort, Instance, Search, Solver, Verdict};
+use super::instance::{Algorithm, Instance, Verdict};
+use super::search::{Search, Solver, Turn};
 use super::task::{ExactError, Form, MAX_STEPS, Shape, Task};
 use super::{compose, encode, milp, reroute, smt};
 
@@ -47,12 +48,12 @@ impl Attempt {
             if self.next_level > 0 && search.is_over() {
                 break;
             }
-            let effort = search.at_level(self.next_level);
+            let turn = search.at_level(self.next_level);
             for (form, refuted) in task.forms.iter().zip(&mut self.refuted) {
                 if refuted.is_some() {
                     continue;
                 }
-                match solve_form(task, form, instance, effort) {
+                match solve_form(task, form, instance, turn) {
                     Verdict::Sat((mut transfers, method)) => {
                         transfers.sort_unstable();
                         let rounds = instance.rounds_for(&task.network, &transfers);
@@ -146,8 +147,8 @@ fn overloads(form: &Form, instance: &Instance) -> bool {
     rounds > u64::from(instance.usable_rounds()).into()
 }
 
-fn solve_form(task: &Task, form: &Form, instance: &Instance, effort: Effort) -> Verdict<Found> {
-    let solver = effort.search.solver;
+fn solve_form(task: &Task, form: &Form, instance: &Instance, turn: Turn) -> Verdict<Found> {
+    let solver = turn.search.solver;
     if task.farthest.hops == 0 {
         return Verdict::Sat((Vec::new(), solver.name()));
     }
@@ -161,7 +162,7 @@ fn solve_form(task: &Task, form: &Form, instance: &Instance, effort: Effort) -> 
         return Verdict::Unsat(form.bottleneck.explain(instance.chunks));
     }
     let Some(copies) = task.copies(form, instance.chunks) else {
-        return solve_sums(task, form, instance, effort);
+        return solve_sums(task, form, instance, turn);
     };
     let forwards = |transfers| match form.shape {
         Shape::Sums => played_backwards(transfers, instance.steps),
@@ -170,25 +171,25 @@ fn solve_form(task: &Task, form: &Form, instance: &Instance, effort: Effort) -> 
     let fits = |transfers: &[Transfer]| {
         instance.scratch.is_none() || form.fits_scratch(instance, &forwards(transfers.to_vec()))
     };
-    solve_copies(task, &copies, instance, effort, &fits)
+    solve_copies(task, &copies, instance, turn, &fits)
         .map(|(transfers, method)| (forwards(transfers), method))
 }
 
-fn solve_sums(task: &Task, form: &Form, instance: &Instance, effort: Effort) -> Verdict<Found> {
+fn solve_sums(task: &Task, form: &Form, instance: &Instance, turn: Turn) -> Verdict<Found> {
     if form.shape == Shape::SharedSums
-        && let Some(found) = compose::search(task, form, instance, effort)
+        && let Some(found) = compose::search(task, form, instance, turn)
     {
         return Verdict::Sat(found);
     }
     let encoded = |max_terms| encode::sums(&task.network, &form.addresses, instance, max_terms);
-    let by_smt = |effort| {
-        let verdict = encode::solve(encoded(smt::MAX_TERMS), smt::solve, effort);
+    let by_smt = |turn| {
+        let verdict = encode::solve(encoded(smt::MAX_TERMS), smt::solve, turn);
         verdict.map(|transfers| (transfers, Solver::Smt.name()))
     };
-    match effort.search.solver {
-        Solver::Portfolio => effort.lowered_by(1).map_or(Verdict::Unknown, by_smt),
-        Solver::Smt => by_smt(effort),
-        Solver::Milp => encode::solve(encoded(milp::MAX_TERMS), milp::solve, effort)
+    match turn.search.solver {
+        Solver::Portfolio => turn.lowered_by(1).map_or(Verdict::Unknown, by_smt),
+        Solver::Smt => by_smt(turn),
+        Solver::Milp => encode::solve(encoded(milp::MAX_TERMS), milp::solve, turn)
             .map(|transfers| (transfers, Solver::Milp.name())),
     }
 }
@@ -198,11 +199,11 @@ pub fn solve_copies(
     task: &Task,
     copies: &Copies,
     instance: &Instance,
-    effort: Effort,
+    turn: Turn,
     fits: &dyn Fn(&[Transfer]) -> bool,
 ) -> Verdict<Found> {
     if copies.moving().next().is_none() {
-        return Verdict::Sat((Vec::new(), effort.search.solver.name()));
+        return Verdict::Sat((Vec::new(), turn.search.solver.name()));
     }
     let quotient = task.symmetry().quotient(copies);
     let unlimited = Instance { scratch: None, ..*instance };
@@ -215,16 +216,15 @@ pub fn solve_copies(
         accept(unfolded, method)
     };
     let (milp_name, smt_name) = (Solver::Milp.name(), Solver::Smt.name());
-    let milp_on_quotient =
-        |effort| on_quotient(milp_name, &|q| by_milp(q, &unlimited, effort).found());
-    let milp_on_whole = |effort| by_milp(copies, instance, effort).map(|found| (found, milp_name));
-    let smt_on_whole = |effort| {
+    let milp_on_quotient = |turn| on_quotient(milp_name, &|q| by_milp(q, &unlimited, turn).found());
+    let milp_on_whole = |turn| by_milp(copies, instance, turn).map(|found| (found, milp_name));
+    let smt_on_whole = |turn| {
         let encoding = encode::copies(copies, instance, smt::MAX_TERMS);
-        encode::solve(encoding, smt::solve, effort).map(|found| (found, smt_name))
+        encode::solve(encoding, smt::solve, turn).map(|found| (found, smt_name))
     };
     let relaxation = || {
         let smallest = quotient.as_ref().map_or(copies, |quotient| &quotient.copies);
-        match flow::least_rounds(smallest, Horizon::Of(instance), effort) {
+        match flow::least_rounds(smallest, Horizon::Of(instance), turn) {
             Some(rounds) if rounds > u64::from(instance.rounds).into() => Verdict::Unsat(format!(
                 "even if chunks could be split, these steps would take {rounds} rounds \
                  (linear programming bound)"
@@ -232,15 +232,15 @@ pub fn solve_copies(
             _ => Verdict::Unknown,
         }
     };
-    let from_level = |first, solve: &dyn Fn(Effort) -> Verdict<Found>| {
-        effort.lowered_by(first).map_or(Verdict::Unknown, solve)
+    let from_level = |first, solve: &dyn Fn(Turn) -> Verdict<Found>| {
+        turn.lowered_by(first).map_or(Verdict::Unknown, solve)
     };
-    match effort.search.solver {
-        Solver::Smt => smt_on_whole(effort),
-        Solver::Milp => milp_on_quotient(effort).or_else(|| milp_on_whole(effort)),
-        Solver::Portfolio => (if effort.level == 1 { relaxation() } else { Verdict::Unknown })
-            .or_else(|| on_quotient(REROUTING, &|q| reroute::search(q, instance, effort)))
-            .or_else(|| accept(reroute::search(copies, instance, effort), REROUTING))
+    match turn.search.solver {
+        Solver::Smt => smt_on_whole(turn),
+        Solver::Milp => milp_on_quotient(turn).or_else(|| milp_on_whole(turn)),
+        Solver::Portfolio => (if turn.level == 1 { relaxation() } else { Verdict::Unknown })
+            .or_else(|| on_quotient(REROUTING, &|q| reroute::search(q, instance, turn)))
+            .or_else(|| accept(reroute::search(copies, instance, turn), REROUTING))
             .or_else(|| from_level(1, &milp_on_quotient))
             .or_else(|| from_level(2, &smt_on_whole))
             .or_else(|| from_level(if is_flow(copies, instance) { 1 } else { 3 }, &milp_on_whole)),
@@ -251,11 +251,11 @@ fn is_flow(copies: &Copies, instance: &Instance) -> bool {
     instance.scratch.is_none() && copies.moving().all(|demand| demand.receivers().len() == 1)
 }
 
-fn by_milp(copies: &Copies, instance: &Instance, effort: Effort) -> Verdict<Vec<Transfer>> {
+fn by_milp(copies: &Copies, instance: &Instance, turn: Turn) -> Verdict<Vec<Transfer>> {
     let encoding = if is_flow(copies, instance) {
         flow::encode(copies, instance)
     } else {
         encode::copies(copies, instance, milp::MAX_TERMS)
     };
-    encode::solve(encoding, milp::solve, effort)
+    encode::solve(encoding, milp::solve, turn)
 }

@@ -6,9 +6,10 @@ use collsynth_model::{Rank, Transfer};
 use fastrand::Rng;
 
 use super::copies::Copies;
-use super::instance::{Effort, Instance};
+use super::instance::Instance;
 use super::network::Network;
 use super::ranks::Ranks;
+use super::search::Turn;
 
 /// Hops priced at level 0: about a hundredth of a second.
 const WORK: u64 = 1_500_000;
@@ -71,8 +72,8 @@ struct Router<'a> {
 }
 
 /// Every receiver must be within `instance.steps` hops of its source.
-pub fn search(copies: &Copies, instance: &Instance, effort: Effort) -> Option<Vec<Transfer>> {
-    let mut router = Router::new(copies, instance, effort.seed());
+pub fn search(copies: &Copies, instance: &Instance, turn: Turn) -> Option<Vec<Transfer>> {
+    let mut router = Router::new(copies, instance, turn.seed());
     let mut order: Vec<(usize, Rank)> = (router.trees.iter().enumerate())
         .flat_map(|(index, tree)| tree.receivers.iter().map(move |rank| (index, rank)))
         .collect();
@@ -82,7 +83,7 @@ pub fn search(copies: &Copies, instance: &Instance, effort: Effort) -> Option<Ve
         if due {
             next_clock_read = work + WORK_BETWEEN_CLOCK_READS;
         }
-        due && effort.search.is_over()
+        due && turn.search.is_over()
     };
     let mut patience = SWEEPS_PER_DIVISION;
     let mut next_division = patience;
@@ -107,7 +108,7 @@ pub fn search(copies: &Copies, instance: &Instance, effort: Effort) -> Option<Ve
         if !router.raise_prices() {
             return Some(router.transfers(copies));
         }
-        if router.work >= effort.work(WORK) {
+        if router.work >= turn.work(WORK) {
             break;
         }
         if sweep >= next_division {

@@ -3,23 +3,24 @@
 use z3::ast::Bool;
 use z3::{Config, Params, SatResult};
 
-use super::instance::{Effort, Verdict};
+use super::instance::Verdict;
 use super::linear::Model;
+use super::search::Turn;
 
 /// The largest model, in terms, that Z3 holds in well under 200 MB.
 pub const MAX_TERMS: usize = 300_000;
 /// Z3's own count of work, at level 0.
 const RESOURCES: u64 = 500_000;
 
-pub fn solve(model: &Model, effort: Effort) -> Verdict<Vec<f64>> {
-    if effort.search.is_over() {
+pub fn solve(model: &Model, turn: Turn) -> Verdict<Vec<f64>> {
+    if turn.search.is_over() {
         return Verdict::Unknown;
     }
     // A context of its own frees Z3's memory, and keeps earlier calls from steering this one.
-    z3::with_z3_config(&Config::new(), || solve_in_context(model, effort))
+    z3::with_z3_config(&Config::new(), || solve_in_context(model, turn))
 }
 
-fn solve_in_context(model: &Model, effort: Effort) -> Verdict<Vec<f64>> {
+fn solve_in_context(model: &Model, turn: Turn) -> Verdict<Vec<f64>> {
     let solver = z3::Solver::new_for_logic("QF_FD").expect("Z3 has a finite-domain solver");
     // A number is as many flags as its largest value, the true ones first.
     let mut names = 0u32..;
@@ -36,15 +37,15 @@ fn solve_in_context(model: &Model, effort: Effort) -> Verdict<Vec<f64>> {
             });
             solver.assert(at_most(terms, sign * row.bound));
         }
-        if effort.search.is_over() {
+        if turn.search.is_over() {
             return Verdict::Unknown;
         }
     }
     let fit = |count: u128| u32::try_from(count).unwrap_or(u32::MAX).max(1);
     let mut params = Params::new();
-    params.set_u32("timeout", fit(effort.time_limit().as_millis()));
-    params.set_u32("rlimit", fit(effort.work(RESOURCES).into()));
-    params.set_u32("random_seed", effort.seed() as u32);
+    params.set_u32("timeout", fit(turn.time_limit().as_millis()));
+    params.set_u32("rlimit", fit(turn.work(RESOURCES).into()));
+    params.set_u32("random_seed", turn.seed() as u32);
     solver.set_params(&params);
     match solver.check() {
         SatResult::Unsat => {
@@ -93,11 +94,11 @@ fn at_most<'a>(terms: impl Iterator<Item = (&'a Bool, i32)>, mut bound: i32) -> 
 mod tests {
     use std::time::{Duration, Instant};
 
-    use super::super::instance::{Search, Solver};
     use super::super::linear::times;
+    use super::super::search::{Search, Solver};
     use super::*;
 
-    fn effort(level: u32, seconds: f64) -> Effort {
+    fn turn(level: u32, seconds: f64) -> Turn {
         let deadline = Instant::now() + Duration::from_secs_f64(seconds);
         Search { solver: Solver::Smt, seed: 1, deadline }.at_level(level)
     }
@@ -124,13 +125,13 @@ mod tests {
         model.exactly([(x, 3), (y, -2)], 5).unwrap();
         model.at_most([(x, -1), (y, -1)], -4).unwrap();
         model.at_most([(x, 1), (y, 1)], 9).unwrap();
-        assert_eq!(solve(&model, effort(3, 600.0)), Verdict::Sat(vec![3.0, 2.0]));
-        assert!(matches!(solve(&pigeons(4, 3), effort(3, 600.0)), Verdict::Unsat(_)));
+        assert_eq!(solve(&model, turn(3, 600.0)), Verdict::Sat(vec![3.0, 2.0]));
+        assert!(matches!(solve(&pigeons(4, 3), turn(3, 600.0)), Verdict::Unsat(_)));
     }
 
     #[test]
     fn the_count_of_work_and_the_clock_each_stop_it() {
-        assert_eq!(solve(&pigeons(21, 20), effort(0, 1e6)), Verdict::Unknown);
-        assert_eq!(solve(&pigeons(21, 20), effort(15, 0.5)), Verdict::Unknown);
+        assert_eq!(solve(&pigeons(21, 20), turn(0, 1e6)), Verdict::Unknown);
+        assert_eq!(solve(&pigeons(21, 20), turn(15, 0.5)), Verdict::Unknown);
     }
 }

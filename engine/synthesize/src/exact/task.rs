@@ -8,9 +8,10 @@ use num_rational::Ratio;
 use super::bounds::{self, Bottleneck, Cuts, Farthest};
 use super::copies::{Copies, Demand};
 use super::flow::{self, Horizon};
-use super::instance::{Instance, Search};
+use super::instance::Instance;
 use super::network::{Network, Unit};
 use super::ranks::{MAX_GPUS, Ranks};
+use super::search::Search;
 use super::separate;
 use super::symmetry::Symmetry;
 

@@ -34,7 +34,8 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
     if topology.gpus() == 1 {
         let schedule =
             Schedule { collective: collective.clone(), chunks: 1, transfers: Vec::new() };
-        return vec![goal.candidate(schedule, "all-pairs")];
+        let named = METHODS.iter().copied().find(|&method| Some(method) == only);
+        return vec![goal.candidate(schedule, named.unwrap_or("all-pairs"))];
     }
 
     // A family that was asked for by name is built at any size that can be compiled.

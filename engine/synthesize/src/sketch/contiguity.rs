@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::linear::{Program, Variable};
+use super::linear::{Model, Variable};
 use super::ordering::Send;
 use super::problem::Problem;
 
@@ -51,7 +51,7 @@ pub fn steps(problem: &Problem, order: &[Send], time_limit: Duration) -> Vec<u32
 /// Whether each send travels with the one before it on its link.
 fn join(order: &[Send], link_before: &[Option<usize>], time_limit: Duration) -> Option<Vec<bool>> {
     let unit_us = order.iter().map(Send::end_us).reduce(f64::max)?;
-    let mut program = Program::default();
+    let mut program = Model::default();
     let last_arrival = program.real(1.0, 1.0, 1.0);
     let (mut times, mut flags) = (Vec::<Times>::new(), Vec::<Option<Variable>>::new());
     for (send, &before) in order.iter().zip(link_before) {

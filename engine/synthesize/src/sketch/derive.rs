@@ -4,7 +4,7 @@ use collsynth_model::{Crossings, Rank, Request, Sketch};
 use itertools::iproduct;
 
 use super::Sketched;
-use super::rules::MAX_GPUS;
+use super::rules::{MAX_GPUS, turned};
 
 /// The narrowest of a few sketches that the topology allows, if any.
 pub fn derive(request: &Request) -> Option<Sketch> {
@@ -14,7 +14,7 @@ pub fn derive(request: &Request) -> Option<Sketch> {
         return None;
     }
     let keeps_routes = |&(offset, group): &(usize, usize)| {
-        let turn = |rank: Rank| (rank % group + offset) % group + rank / group * group;
+        let turn = |rank: Rank| turned(rank, offset, group);
         let speed = |from, to| topology.route(from, to).map(|route| route.bandwidth);
         iproduct!(0..gpus, 0..gpus).all(|(from, to)| speed(from, to) == speed(turn(from), turn(to)))
     };

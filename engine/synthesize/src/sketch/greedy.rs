@@ -29,12 +29,7 @@ pub fn route(problem: &Problem, level_penalty: f64) -> Routes {
     let work: usize = problem.chunks.iter().map(|chunk| chunk.edges.len() * problem.gpus()).sum();
     let mut routes: Routes = vec![Vec::new(); problem.chunks.len()];
     let (mut best, mut least_us) = (routes.clone(), f64::INFINITY);
-    let heaviest = problem
-        .classes
-        .iter()
-        .flat_map(|class| &class.loads)
-        .map(|&(_, us)| us)
-        .fold(0.0, f64::max);
+    let heaviest = problem.heaviest_us();
     for _ in 0..=PASSES.min(WORK / work.max(1)) {
         for (chunk, tree) in problem.chunks.iter().zip(&mut routes) {
             let slope = STEEPNESS / loads.busiest_us().max(2.0 * heaviest);

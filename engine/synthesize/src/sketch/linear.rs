@@ -1,9 +1,10 @@
 //! A mixed-integer program for HiGHS that carries a first solution.
 
-use std::num::NonZeroU32;
 use std::time::Duration;
 
-use highs::{Col, HighsSolutionStatus, RowProblem, Sense};
+use highs::{Col, HighsSolutionStatus, RowProblem};
+
+use crate::highs::minimiser;
 
 /// The search ends this near to the best possible.
 const GAP: f64 = 0.002;
@@ -12,14 +13,14 @@ const GAP: f64 = 0.002;
 pub struct Variable(Col, usize);
 
 #[derive(Default)]
-pub struct Program {
+pub struct Model {
     problem: RowProblem,
     start: Vec<f64>,
 }
 
 pub struct Solution(Vec<f64>);
 
-impl Program {
+impl Model {
     /// From 0 to `most`.
     pub fn real(&mut self, cost: f64, most: f64, start: f64) -> Variable {
         self.start.push(start);
@@ -48,11 +49,7 @@ impl Program {
 
     /// The cheapest solution found in time.
     pub fn solve(self, time_limit: Duration) -> Option<Solution> {
-        let mut highs =
-            self.problem.try_optimise(Sense::Minimise).ok().filter(|_| !time_limit.is_zero())?;
-        highs.make_quiet();
-        highs.set_threads(NonZeroU32::MIN);
-        highs.set_option("time_limit", time_limit.as_secs_f64());
+        let mut highs = minimiser(self.problem, time_limit)?;
         highs.set_option("mip_rel_gap", GAP);
         highs.try_set_solution(Some(&self.start), None, None, None).ok()?;
         let solved = highs.try_solve().ok()?;

@@ -2,7 +2,6 @@
 //! goes first, and among equals the one with the longest way still to go.
 
 use collsynth_model::{Arrival, Rank};
-use collsynth_simulate::least_time_us;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -94,9 +93,8 @@ fn queues(problem: &Problem, Hop { edge, .. }: Hop) -> [Option<Queue>; 2] {
 
 fn costs_us(problem: &Problem, Hop { edge, .. }: Hop) -> (f64, f64) {
     let (request, (from, to)) = (problem.request, problem.ends(edge.near, edge.far));
-    let least_us = |hops| least_time_us(&request.topology, hops);
     let latency_us = request.topology.route(from, to).map_or(0.0, |route| route.latency_us);
     let chunk_us = problem.classes[edge.class].loads.iter().map(|&(_, us)| us).fold(0.0, f64::max);
     let tile_share = (TILE_BYTES / (request.size as f64 * problem.chunk_share())).min(1.0);
-    (least_us(1) - least_us(0) + latency_us, chunk_us * tile_share)
+    (problem.hop_us() + latency_us, chunk_us * tile_share)
 }

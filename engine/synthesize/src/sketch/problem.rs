@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use collsynth_bound::time_us;
 use collsynth_model::{Arrival, Crossings, Kind, LinkKind, Rank, Request, Sketch, Transfer};
+use collsynth_simulate::least_time_us;
 use itertools::{Itertools, iproduct};
 use rustc_hash::FxHashMap;
 
 use super::rules::{Impossible, Rules};
-use collsynth_bound::time_us;
 
 /// Leads away from a chunk's owner. A sum travels against it.
 #[derive(Clone, Copy)]
@@ -229,6 +230,17 @@ impl<'a> Problem<'a> {
                 Transfer { step, from, to, chunk, arrival: self.arrival }
             });
         images.collect()
+    }
+
+    /// The longest that one chunk keeps any resource busy.
+    pub fn heaviest_us(&self) -> f64 {
+        self.classes.iter().flat_map(|class| &class.loads).map(|&(_, us)| us).fold(0.0, f64::max)
+    }
+
+    /// The least that one more hop costs.
+    pub fn hop_us(&self) -> f64 {
+        let least_us = |hops| least_time_us(&self.request.topology, hops);
+        least_us(1) - least_us(0)
     }
 }
 

@@ -4,10 +4,9 @@
 use std::time::Duration;
 
 use collsynth_model::Policy;
-use collsynth_simulate::least_time_us;
 use itertools::Itertools;
 
-use super::linear::{Program, Variable};
+use super::linear::{Model, Variable};
 use super::problem::{Chunk, Edge, Problem, Routes, tree_of};
 
 /// HiGHS reads its clock seldom, so a larger program would overrun the budget.
@@ -26,7 +25,7 @@ pub fn solve(problem: &Problem, starts: &[Routes], time_limit: Duration) -> Opti
     // Times are in shares of the start's, which keeps the factors near 1.
     let unit_us = time_us(problem, start);
     let loads = loads_us(problem, start).into_iter().map(|us| us / unit_us).collect_vec();
-    let mut program = Program::default();
+    let mut program = Model::default();
     let busiest = program.real(1.0, f64::INFINITY, loads.iter().copied().fold(0.0, f64::max));
     let start_depth = f64::from(depth(problem, start));
     let deepest = program.real(level_us(problem) / unit_us, start_depth + 2.0, start_depth);
@@ -86,7 +85,7 @@ pub fn solve(problem: &Problem, starts: &[Routes], time_limit: Duration) -> Opti
 
 /// Returns a flag for each of the chunk's edges.
 fn add_chunk(
-    program: &mut Program,
+    program: &mut Model,
     problem: &Problem,
     chunk: &Chunk,
     start: &[Edge],
@@ -122,7 +121,7 @@ fn add_chunk(
 
 /// Prices each class of pairs that talk through a switch.
 fn add_peers(
-    program: &mut Program,
+    program: &mut Model,
     problem: &Problem,
     start: &Routes,
     users: &[Vec<Variable>],
@@ -156,14 +155,7 @@ fn depth(problem: &Problem, routes: &Routes) -> u32 {
 }
 
 fn level_us(problem: &Problem) -> f64 {
-    let least_us = |hops| least_time_us(&problem.request.topology, hops);
-    let slowest = problem
-        .classes
-        .iter()
-        .flat_map(|class| &class.loads)
-        .map(|&(_, us)| us)
-        .fold(0.0, f64::max);
-    least_us(1) - least_us(0) + slowest / TILES
+    problem.hop_us() + problem.heaviest_us() / TILES
 }
 
 fn time_us(problem: &Problem, routes: &Routes) -> f64 {

@@ -112,9 +112,7 @@ fn turns(gpus: usize, symmetries: &[(usize, usize)]) -> Result<Vec<Vec<Rank>>, I
     let mut next = 0;
     while next < turns.len() {
         for &(offset, group) in symmetries {
-            let turn =
-                |&rank: &Rank| (rank % group + offset % group) % group + rank / group * group;
-            let turned = turns[next].iter().map(turn).collect_vec();
+            let turned = turns[next].iter().map(|&rank| turned(rank, offset, group)).collect_vec();
             if turns.contains(&turned) {
                 continue;
             }
@@ -128,4 +126,9 @@ fn turns(gpus: usize, symmetries: &[(usize, usize)]) -> Result<Vec<Vec<Rank>>, I
         next += 1;
     }
     Ok(turns)
+}
+
+/// The rank that lies `offset` further round its own group of ranks.
+pub fn turned(rank: Rank, offset: usize, group: usize) -> Rank {
+    (rank % group + offset % group) % group + rank / group * group
 }

@@ -24,7 +24,7 @@ fn the_engine_has_no_network_no_database_and_no_async() {
         ("formats", &["model", "verify"]),
         ("profile", &["model", "simulate"]),
         ("report", &["model", "profile", "simulate"]),
-        ("synthesize", &["model", "bound", "compile", "simulate", "verify"]),
+        ("synthesize", &["model", "bound", "compile", "formats", "simulate", "verify"]),
     ] {
         for name in linked_into(&format!("collsynth-{part}")) {
             let is_allowed = match name.strip_prefix("collsynth-") {

@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::process::Command;
 
+use collsynth_bound::bandwidth_bound;
 use collsynth_formats::msccl_xml::{ExportOptions, export};
 use collsynth_model::{Collective, Kind, Request};
-use collsynth_synthesize::{bandwidth_bound, quick};
+use collsynth_synthesize::quick;
 use itertools::iproduct;
 use serde_json::Value;
 

@@ -95,3 +95,21 @@ fn a_schedule_verifies_under_any_options_and_as_rounds() {
         );
     }
 }
+
+#[test]
+fn a_plan_for_an_msccl_runtime_keeps_to_its_peers_on_a_channel() {
+    let request = crate::request(&crate::cluster("dgx-a100", 5), Kind::Alltoall, crate::GIB);
+    for runtime in Runtime::XML {
+        let plan = quick(&Request { runtime, ..request.clone() }).unwrap();
+        check_loads(&plan, runtime, request.size).unwrap();
+    }
+}
+
+#[test]
+fn on_one_gpu_every_quick_method_has_the_plan() {
+    let request = crate::request(&crate::cluster("full:1", 1), Kind::Allgather, 1024);
+    for method in ["ring", "doubling", "all-pairs", "trees", "flow"] {
+        let plan = quick(&Request { method: Some(method.into()), ..request.clone() }).unwrap();
+        assert_eq!(plan.method, method);
+    }
+}

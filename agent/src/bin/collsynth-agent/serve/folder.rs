@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use collsynth_client::{Client, v1};
 use collsynth_model::{PlanId, format_size};
-use collsynth_proto::describe::{kind_name, runtime_name};
-use collsynth_proto::{decode_plan, encode_plan};
+use collsynth_proto::describe::runtime_name;
+use collsynth_proto::job::{UsedPlan, parts_of, used_plan};
+use collsynth_proto::{decode_plan, encode_plan, objects};
 use collsynth_renumber::renumbered;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -119,41 +120,25 @@ impl Folder {
     }
 }
 
-/// The plan's id, and the rank in the group of each of its ranks.
-type Used<'a> = (&'a str, &'a [u32]);
-
-fn used_plan(binding: &v1::Binding) -> Option<Used<'_>> {
-    let plan = binding.plan.as_ref().filter(|_| binding.fallback.is_none())?;
-    Some((&plan.id, &binding.group_ranks))
-}
-
-fn index(id: &str, job: &v1::Job, names: &HashMap<Used, String>) -> Option<Value> {
+fn index(id: &str, job: &v1::Job, names: &HashMap<UsedPlan, String>) -> Option<Value> {
     let spec = job.spec.as_ref()?;
     let mut groups = BTreeMap::<_, Vec<Value>>::new();
     for binding in &job.bindings {
-        let set = spec.group_sets.get(binding.group_set as usize)?;
-        let (group, need) =
-            (set.groups.get(binding.group as usize)?, set.needs.get(binding.need as usize)?);
-        groups.entry((&set.name, &group.ranks)).or_default().push(json!({
-            "collective": kind_name(need.kind),
-            "root": need.root,
-            "in_place": need.in_place,
-            "min_size": binding.min_size,
-            "max_size": binding.max_size,
-            "file": used_plan(binding).and_then(|used| names.get(&used)),
-            "plan": used_plan(binding).map(|(id, _)| id),
-            "fallback": binding.fallback.as_ref().map(|fallback| &fallback.reason),
-            "fallback_message": binding.fallback.as_ref().map(|fallback| &fallback.message),
-        }));
+        let (set, group, need) = parts_of(spec, binding)?;
+        let mut object = objects::binding(binding, need);
+        object["plan_id"] = json!(used_plan(binding).map(|(id, _)| id));
+        object["file"] = json!(used_plan(binding).and_then(|used| names.get(&used)));
+        groups.entry((&set.name, &group.ranks)).or_default().push(object);
     }
-    let groups = groups
-        .into_iter()
-        .map(|((name, ranks), plans)| json!({ "name": name, "ranks": ranks, "plans": plans }));
+    let groups = groups.into_iter().map(
+        |((set, ranks), bindings)| json!({ "set": set, "ranks": ranks, "bindings": bindings }),
+    );
+    let places = spec.ranks.iter().map(|place| json!({ "node": place.node, "gpu": place.gpu }));
     Some(json!({
-        "version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "id": id,
-        "runtime": if spec.runtime == 0 { "torch" } else { runtime_name(spec.runtime) },
-        "ranks": Value::from_iter(spec.ranks.iter().map(|place| json!({ "node": place.node, "gpu": place.gpu }))),
+        "runtime": runtime_name(spec.runtime),
+        "ranks": Value::from_iter(places),
         "groups": Value::from_iter(groups),
     }))
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use collsynth_client::v1::run_report::Ending;
-use collsynth_client::{Client, ConnectOptions, Error, v1};
+use collsynth_client::{Client, ConnectOptions, DEFAULT_ADDRESS, Error, v1};
 use collsynth_model::parse_size;
 use collsynth_proto::is_name;
 use nix::sys::stat::{Mode, umask};
@@ -35,7 +35,7 @@ const READ_WIRING_EVERY: Duration = Duration::from_secs(60);
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The server: HOST:PORT, or https://HOST:PORT
-    #[arg(long, env = "COLLSYNTH_SERVER", value_name = "URL", default_value = "127.0.0.1:7470")]
+    #[arg(long, env = "COLLSYNTH_SERVER", value_name = "URL", default_value = DEFAULT_ADDRESS)]
     server: String,
     /// What the scheduler calls this node [default: its host name, up to the first dot]
     #[arg(long, env = "COLLSYNTH_NODE", value_name = "NAME")]
@@ -172,6 +172,8 @@ impl Agent {
                 task.abort();
                 false
             }
+            // It has panicked. Staging is safe to repeat.
+            Staging::Working(task) if task.is_finished() => false,
             Staging::Failed { at, .. } if at.elapsed() > RETRY_STAGING => false,
             Staging::Staged if !self.folder.has(id) => false,
             _ => jobs.contains(id),

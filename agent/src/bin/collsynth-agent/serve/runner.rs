@@ -44,13 +44,15 @@ async fn measure(
         check_idle(&run.gpus)?;
     }
     let mut file = tempfile::NamedTempFile::new()?;
-    file.write_all(&client.fetch_plan(&run.plan).await?)?;
+    file.write_all(&client.fetch_plan(&run.plan_id).await?)?;
     let gpus: Vec<_> = run.gpus.iter().map(u32::to_string).collect();
     let mut command = Command::new("/proc/self/exe");
     command.arg0("collsynth-agent").args(["run", "--json", "--device", device.name(), "-g"]);
     command
         .arg(gpus.len().to_string())
         .arg(file.path())
+        // The numbers are nvidia-smi's, whatever this process was started with.
+        .env("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         .env("CUDA_VISIBLE_DEVICES", gpus.join(","));
     // SAFETY: this makes one system call, which is safe between fork and exec.
     unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };

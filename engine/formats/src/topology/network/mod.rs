@@ -5,7 +5,7 @@ pub(super) mod slurm;
 
 use std::collections::BTreeMap;
 
-use collsynth_model::{Link, LinkKind, SwitchKind, Vertex};
+use collsynth_model::{Link, LinkKind, MAX_BANDWIDTH, SwitchKind, Vertex};
 use itertools::Itertools;
 
 pub use hostlist::parse_hosts;
@@ -13,7 +13,7 @@ pub use slurm::SlurmNetwork;
 
 use super::Options;
 use super::error::{Error, Result, quoted};
-use super::machine::{MAX_BANDWIDTH, Machine, Port};
+use super::machine::{Machine, Port};
 
 /// A hop between two switches. The usual latency of a network link is mostly its NIC's.
 const SWITCH_HOP_US: f64 = 0.3;

@@ -3,6 +3,7 @@
 use collsynth_model::{LinkKind, SwitchKind, Vertex};
 use itertools::Itertools;
 
+use crate::topology::groups::Groups;
 use crate::topology::machine::Machine;
 
 /// What lies between two devices, nearest first.
@@ -27,7 +28,7 @@ pub(super) fn add_tree(
         let rows = distances.iter().enumerate();
         rows.flat_map(|(a, row)| row.iter().enumerate().map(move |(b, &distance)| (a, b, distance)))
     };
-    let mut groups = Groups((0..devices.len()).collect());
+    let mut groups = Groups::of_one_each(devices.len());
     let mut tops = devices.to_vec();
     let mut cpus = Vec::new();
     for level in [Distance::OneSwitch, Distance::SeveralSwitches, Distance::OneCpu] {
@@ -36,7 +37,7 @@ pub(super) fn add_tree(
         }
         let is_cpu = level == Distance::OneCpu;
         if is_cpu {
-            groups.merge_unless_apart(distances);
+            merge_unless_apart(&mut groups, distances);
         }
         for members in groups.members() {
             let children: Vec<_> = members.iter().map(|&member| tops[member]).unique().collect();
@@ -67,40 +68,22 @@ pub(super) fn join_cpus(machine: &mut Machine, cpus: &[Vertex], bandwidth: f64) 
     machine.assume(LinkKind::Socket, text);
 }
 
-/// For each device, the first device of its group.
-struct Groups(Vec<usize>);
-
-impl Groups {
-    fn merge(&mut self, a: usize, b: usize) {
-        let (kept, gone) = (self.0[a].min(self.0[b]), self.0[a].max(self.0[b]));
-        if kept != gone {
-            self.0.iter_mut().filter(|group| **group == gone).for_each(|group| *group = kept);
-        }
-    }
-
-    /// Puts groups under one CPU unless some distance says otherwise. Inventing a CPU for each
-    /// would invent links between sockets too.
-    fn merge_unless_apart(&mut self, distances: &[Vec<Option<Distance>>]) {
-        let far = |a: usize, b: usize| {
-            distances.get(a).is_some_and(|row| row[b] == Some(Distance::TwoCpus))
+/// Puts groups under one CPU unless some distance says otherwise. Inventing a CPU for each
+/// would invent links between sockets too.
+fn merge_unless_apart(groups: &mut Groups, distances: &[Vec<Option<Distance>>]) {
+    let far =
+        |a: usize, b: usize| distances.get(a).is_some_and(|row| row[b] == Some(Distance::TwoCpus));
+    let mut cpus: Vec<Vec<usize>> = Vec::new();
+    for group in groups.members() {
+        let fits = |cpu: &&mut Vec<usize>| {
+            !cpu.iter().cartesian_product(&group).any(|(&a, &b)| far(a, b) || far(b, a))
         };
-        let mut cpus: Vec<Vec<usize>> = Vec::new();
-        for group in self.members() {
-            let fits = |cpu: &&mut Vec<usize>| {
-                !cpu.iter().cartesian_product(&group).any(|(&a, &b)| far(a, b) || far(b, a))
-            };
-            match cpus.iter_mut().find(fits) {
-                Some(cpu) => {
-                    self.merge(cpu[0], group[0]);
-                    cpu.extend(group);
-                }
-                None => cpus.push(group),
+        match cpus.iter_mut().find(fits) {
+            Some(cpu) => {
+                groups.merge(cpu[0], group[0]);
+                cpu.extend(group);
             }
+            None => cpus.push(group),
         }
-    }
-
-    fn members(&self) -> Vec<Vec<usize>> {
-        let firsts = self.0.iter().unique();
-        firsts.map(|first| self.0.iter().positions(|group| group == first).collect()).collect()
     }
 }

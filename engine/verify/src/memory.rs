@@ -20,11 +20,11 @@ pub struct Access {
     pub writes: bool,
 }
 
-pub struct Layout {
+pub struct Memories {
     pub ranks: Vec<Memory>,
 }
 
-impl Layout {
+impl Memories {
     pub fn new(program: &Program) -> Result<Self, Fault> {
         let (input, output) = (program.length(0, Buffer::Input), program.length(0, Buffer::Output));
         let shared = if program.in_place { input.max(output) } else { input + output };

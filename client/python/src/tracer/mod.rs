@@ -1,10 +1,11 @@
 //! Follows a program as Python runs it: what each chunk holds, and which line put it there.
 
+mod blame;
+mod lower;
+
 use collsynth_compile::MAX_BUFFER_CHUNKS;
-use collsynth_compile::trace::{
-    End, MAX_MOVES, Operation, Passes, Trace, TraceError, TraceOptions, compile_trace,
-};
-use collsynth_model::{Arrival, Buffer, Collective, Kind, MAX_RANKS, Protocol, Rank, Slot};
+use collsynth_compile::trace::{MAX_MOVES, Passes, TraceError, TraceOptions, compile_trace};
+use collsynth_model::{Arrival, Collective, Kind, MAX_RANKS, Protocol, Rank};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
@@ -198,8 +199,7 @@ impl Tracer {
         fuse: bool,
         gather_waits: bool,
     ) -> PyResult<Compiled> {
-        let protocols = [Protocol::Simple, Protocol::Ll, Protocol::Ll128];
-        let protocol = protocols.into_iter().find(|known| known.name() == protocol);
+        let protocol = Protocol::ALL.into_iter().find(|known| known.name() == protocol);
         let protocol =
             protocol.ok_or_else(|| bad_value("the protocol must be Simple, LL or LL128"))?;
         let passes = Passes { fuse, gather_waits, ..Passes::default() };
@@ -366,34 +366,6 @@ impl Tracer {
         Ok(true)
     }
 
-    pub fn error(&self, py: Python, text: &str) -> PyErr {
-        ProgramError::new_err(self.located(py, text))
-    }
-
-    /// After the line of the nearest caller outside the package.
-    fn located(&self, py: Python, text: &str) -> String {
-        let line = py
-            .import("collsynth.language._program")
-            .and_then(|module| module.call_method0("users_line"));
-        line.map_or(text.into(), |line| format!("{line}: {text}"))
-    }
-
-    fn line(&self, py: Python, operation: u32) -> String {
-        let Line(code, number) = &self.moves[operation as usize].1;
-        let file =
-            code.bind(py).getattr("co_filename").map(|name| name.to_string()).unwrap_or_default();
-        format!("{file}, line {number}")
-    }
-
-    fn describe(&self, py: Python, Place { rank, buffer, index }: Place) -> String {
-        let scratch =
-            || self.name(py, buffer).map(|name| format!("scratch `{name}`")).unwrap_or_default();
-        format!(
-            "{}[{index}] of rank {rank}",
-            ["input", "output"].get(buffer).map_or_else(scratch, |&name| name.into())
-        )
-    }
-
     fn check_range(&self, py: Python, first: Place, count: u32) -> PyResult<()> {
         let length =
             self.lengths.get(first.buffer).map_or(MAX_BUFFER_CHUNKS, |&length| length as u64);
@@ -418,61 +390,5 @@ impl Tracer {
     fn cell(&self, place: Place) -> Cell {
         let (row, at) = self.locate(place);
         self.cells[place.rank].get(row).and_then(|row| row.get(at)).copied().unwrap_or_default()
-    }
-
-    fn outputs(&self) -> Vec<Vec<Option<u32>>> {
-        let of_rank = |rank| {
-            (0..self.length(rank, OUTPUT))
-                .map(|index| self.cell(Place { rank, buffer: OUTPUT, index }).value)
-                .collect()
-        };
-        (0..self.cells.len()).map(of_rank).collect()
-    }
-
-    fn trace(&self, manual: bool) -> PyResult<Trace> {
-        let Setup { name, chunks, in_place, has_input, .. } = &self.setup;
-        let (collective, chunks) = match &self.standard {
-            Some(collective) => (collective.clone(), *chunks),
-            None => {
-                let custom =
-                    definition::custom(name.clone(), has_input, &self.values, &self.outputs());
-                (custom.map_err(ProgramError::new_err)?, 1)
-            }
-        };
-        // Each rank's named areas lie one after another, and the last start is the total.
-        let starts_of = |rows: &Vec<Vec<Cell>>| {
-            let ends = rows[2..].iter().scan(0u32, |end, row| {
-                *end = end.saturating_add(row.len() as u32);
-                Some(*end)
-            });
-            std::iter::once(0).chain(ends).collect::<Vec<_>>()
-        };
-        let starts: Vec<_> = self.cells.iter().map(starts_of).collect();
-        let end = |Place { rank, buffer, index }, block: Option<u32>| {
-            let slot = match buffer {
-                INPUT => Slot { buffer: Buffer::Input, index },
-                OUTPUT => Slot { buffer: Buffer::Output, index },
-                area => Slot { buffer: Buffer::Scratch, index: starts[rank][area - 2] + index },
-            };
-            End { rank, slot, block: block.filter(|_| manual) }
-        };
-        let operations =
-            self.moves.iter().map(|&(Move { from, to, count, arrival, blocks, channel }, _)| {
-                Operation {
-                    from: end(from, blocks[0]),
-                    to: end(to, blocks[1]),
-                    count,
-                    arrival,
-                    channel,
-                }
-            });
-        let scratch_chunks = starts.iter().map(|starts| starts[starts.len() - 1]).collect();
-        Ok(Trace {
-            collective,
-            chunks,
-            in_place: *in_place,
-            scratch_chunks,
-            operations: operations.collect(),
-        })
     }
 }

@@ -22,7 +22,7 @@ pub enum SimulateError {
     Malformed(&'static str),
 }
 
-pub(crate) struct Layout<'a> {
+pub(crate) struct Placement<'a> {
     /// Rank by rank.
     pub(crate) blocks: Vec<Placed<'a>>,
     /// The resources of all routes, each with the microseconds for which a byte holds it.
@@ -53,7 +53,7 @@ struct Traffic {
     chunks: u64,
 }
 
-impl<'a> Layout<'a> {
+impl<'a> Placement<'a> {
     pub(crate) fn new(
         program: &'a Program,
         topology: &Topology,
@@ -69,13 +69,13 @@ impl<'a> Layout<'a> {
         require(count < 1 << BLOCK_BITS, "it has too many thread blocks")?;
 
         let blocks = Vec::with_capacity(count);
-        let mut layout = Layout { blocks, uses: Vec::new(), resources: topology.resources() };
+        let mut placement = Placement { blocks, uses: Vec::new(), resources: topology.resources() };
         let mut senders = Vec::new();
         let mut receivers = FxHashMap::default();
         for (rank, program) in program.ranks.iter().enumerate() {
-            let first_of_rank = layout.blocks.len() as u32;
+            let first_of_rank = placement.blocks.len() as u32;
             for block in &program.blocks {
-                let index = layout.blocks.len() as u32;
+                let index = placement.blocks.len() as u32;
                 let (sent, received) = traffic(block, &program.blocks)?;
                 let mut placed = Placed {
                     rank,
@@ -90,7 +90,7 @@ impl<'a> Layout<'a> {
                 };
                 if sent.messages > 0 {
                     let to = block.send_to.filter(|&to| to < ranks).ok_or(UNMATCHED)?;
-                    layout.add_route(&mut placed, to, topology, costs)?;
+                    placement.add_route(&mut placed, to, topology, costs)?;
                     senders.push(((rank, to, block.channel), index, sent));
                 }
                 if received.messages > 0 {
@@ -98,16 +98,16 @@ impl<'a> Layout<'a> {
                     let earlier = receivers.insert(connection, (index, received));
                     require(earlier.is_none(), "two blocks receive on one connection")?;
                 }
-                layout.blocks.push(placed);
+                placement.blocks.push(placed);
             }
         }
         for (connection, sender, sent) in senders {
             let found = receivers.remove(&connection).filter(|&(_, received)| received == sent);
             let (receiver, _) = found.ok_or(UNMATCHED)?;
-            layout.blocks[sender as usize].receiver = receiver;
-            layout.blocks[receiver as usize].sender = sender;
+            placement.blocks[sender as usize].receiver = receiver;
+            placement.blocks[receiver as usize].sender = sender;
         }
-        if receivers.is_empty() { Ok(layout) } else { Err(UNMATCHED) }
+        if receivers.is_empty() { Ok(placement) } else { Err(UNMATCHED) }
     }
 
     fn add_route(

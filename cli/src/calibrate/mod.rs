@@ -1,4 +1,6 @@
-//! Fits a calibration, says how well it fits, and writes the topology with it.
+//! `collsynth calibrate`: fits a calibration, says how well it fits, and writes the topology with it.
+
+mod tables;
 
 use std::path::PathBuf;
 
@@ -9,9 +11,9 @@ use collsynth_simulate::{Measured, NcclModel, calibrate, link_efficiency};
 use itertools::Itertools;
 use serde_json::json;
 
-use super::tables::{self, Table};
+use self::tables::Table;
 use crate::failure::{Answer, Blame, Failure, Outcome};
-use crate::output::{print_json, print_table};
+use crate::output::{print_json, print_table, takes_stdout};
 use crate::topology::{TopologyArguments, write_topology};
 
 /// Past this median error, the fit has not explained the measurements.
@@ -48,9 +50,9 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     warn_of_doubts(fit, median_error(&measured, after));
     if let Some(path) = &arguments.output {
         write_topology(path, &calibrated, nics)?;
-        if path == "-" {
-            return Ok(Answer::Done);
-        }
+    }
+    if takes_stdout([&arguments.output]) {
+        return Ok(Answer::Done);
     }
 
     let errors = |run| [before, after].map(|at| median_error(std::slice::from_ref(run), at));

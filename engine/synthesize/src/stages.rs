@@ -1,0 +1,114 @@
+//! The quick stage and the deep stage: which methods run, in which order, and for how long.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use collsynth_model::{Plan, Request};
+use collsynth_verify::{Verified, verify};
+
+use crate::candidate::Goal;
+use crate::effort::Effort;
+use crate::judge::{self, Incumbent};
+use crate::method::{check_method, names_a_solver, sketch_of};
+use crate::quick::{METHODS, candidates as quick_candidates};
+use crate::sketch::{self, Sketched};
+use crate::{SynthesisError, exact};
+
+/// A plan within this factor of its bound is not searched further.
+const FINISHED: f64 = 1.01;
+
+/// The first plan for a request. The same request always gets the same one.
+///
+/// A request that names a solver starts from the plainest plan, which the deep stage replaces
+/// with the solver's.
+pub fn quick(request: &Request) -> Result<Verified<Plan>, SynthesisError> {
+    check_method(request)?;
+    let goal = Goal::new(request);
+    let effort = if names_a_solver(request) { Effort::LEAST } else { Effort::QUICK };
+    let only = request.method.as_deref().filter(|_| !names_a_solver(request));
+    let candidates = match &request.sketch {
+        Some(sketch) => {
+            goal.candidates(Sketched::new(request, sketch)?.greedy(), sketch::GREEDY_METHOD)
+        }
+        None => quick_candidates(&goal, only, &effort),
+    };
+    if let Some(method) = only.filter(|_| candidates.is_empty()) {
+        return Err(SynthesisError::MethodDoesNotFit(method.into()));
+    }
+    let plan = judge::best(&goal, candidates, &effort, f64::INFINITY)?;
+    judge::prove(plan.ok_or(SynthesisError::BeyondLimits(request.runtime))?)
+}
+
+/// The best plan of each quick method that the request leaves open.
+pub fn each_quick_method(request: &Request) -> impl Iterator<Item = Verified<Plan>> {
+    METHODS.iter().filter(|_| request.method.is_none()).filter_map(|&method| {
+        let plan = quick(&Request { method: Some(method.into()), ..request.clone() }).ok()?;
+        verify(Plan { request: request.clone(), ..plan.into_inner() }).ok()
+    })
+}
+
+/// Whether the deep stage has nothing left to gain.
+pub fn is_finished(plan: &Plan) -> bool {
+    // Only the MILP stages heed a sketch's policy in full.
+    plan.predicted_us <= plan.bound_us * FINISHED
+        && plan.method != sketch::GREEDY_METHOD
+        && !plan.is_stand_in()
+}
+
+/// Searches until the budget ends or nothing is left to try, and reports each better plan.
+pub fn deep(
+    incumbent: &Verified<Plan>,
+    budget: Duration,
+    on_better: &mut dyn FnMut(Verified<Plan>),
+) {
+    if budget.is_zero() || is_finished(incumbent) {
+        return;
+    }
+    let request = &incumbent.request;
+    let start = Instant::now();
+    let goal = Goal::new(request);
+    let mut best = Incumbent::new(incumbent);
+    let mut consider = |candidates, effort: &Effort| {
+        let found = judge::best(&goal, candidates, effort, best.to_beat_us()).ok().flatten();
+        // A solver's allreduce may add in an order that the cache does not take.
+        if let Some(plan) = found.and_then(|plan| judge::prove(plan).ok()) {
+            let new = Incumbent::new(&plan);
+            if best.yields_to(&new) {
+                best = new;
+                on_better(plan);
+            }
+        }
+        if best.time_us <= goal.limit.time_us * FINISHED {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    };
+
+    let effort = Effort::deep(start + budget);
+    if !names_a_solver(request) && request.sketch.is_none() {
+        let candidates =
+            quick_candidates(&goal, request.method.as_deref(), &Effort::deep(start + budget / 2));
+        if consider(candidates, &effort).is_break() || request.method.is_some() {
+            return;
+        }
+    }
+    let only_sketches =
+        request.sketch.is_some() || request.method.as_deref() == Some(sketch::METHOD);
+    let wants_a_sketch =
+        only_sketches || (request.method.is_none() && request.topology.nodes() > 1);
+    if let Some(sketch) = wants_a_sketch.then(|| sketch_of(request)).flatten()
+        && let Ok(sketched) = Sketched::new(request, &sketch)
+    {
+        // The rest is for compiling, and for the exact search.
+        let share = budget.saturating_sub(start.elapsed()) / if only_sketches { 2 } else { 3 };
+        let candidates = goal.candidates(sketched.solve(Instant::now() + share), sketch::METHOD);
+        if consider(candidates, &effort).is_break() || only_sketches {
+            return;
+        }
+    }
+    let effort = Effort { deadline: effort.deadline, ..Effort::QUICK };
+    exact::improve(request, start + budget, &mut |schedule, method| {
+        consider(vec![goal.candidate(schedule, method)], &effort)
+    });
+}
