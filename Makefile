@@ -58,6 +58,8 @@ bench: build venv
 	ln -sf $(CURDIR)/target/release/libcollsynth_native.so $(NATIVE)
 	python3 bench/quality.py gains
 	python3 bench/quality.py scale
+	python3 bench/quality.py mixed
+	target/release/collsynth plan allreduce -t dgx1 --gpus 0,1,2,3,4 -s 1K..1G --plot docs/plots/five-gpus.svg
 	python3 bench/profiler.py
 	target/release/examples/service target/release/collsynth
 	$(if $(REFEREE),python3 bench/quality.py bounds $(REFEREE))

@@ -89,7 +89,7 @@ def tacos(driver: str, cap_s: int) -> None:
             f"`{topology}`",
             setting,
             f"{share:.0%}",
-            f"{theirs_s:.2f} s",
+            f"{theirs_s:.3f} s",
             f"{cpu_s:.3f} s",
             f"{theirs_s / cpu_s:.2f}",
         )

@@ -72,6 +72,21 @@ def scale() -> None:
         row(nodes, *cells)
 
 
+def mixed() -> None:
+    """The bound over the plan's predicted time, on unequal and damaged clusters."""
+    kinds = "allgather", "allreduce", "alltoall"
+    header("Topology", *kinds)
+    for topology in (
+        "dgx-a100 --nodes 3 --gpus 0-7/0-3/1-6",
+        "dgx-a100 --nodes 4 --gpus 0-7/0-7/0-7/0-4",
+        "dgx-a100 -t dgx-h100",
+        "dgx1 --nodes 2 --without-link 3-7",
+        "dgx-h100 --nodes 8 --gpus " + "0-7/" * 7 + "0-5",
+    ):
+        plans = (run("plan", kind, "-t", *topology.split(), "-s1G") for kind in kinds)
+        row(f"`{topology}`", *(f"{plan['bound_us'] / plan['predicted_us']:.0%}" for plan in plans))
+
+
 def gains() -> None:
     """NCCL's predicted time over the plan's."""
     os.chdir(REPOSITORY)
@@ -117,6 +132,7 @@ def main() -> None:
     of_bounds.add_argument("referee")
     of_bounds.add_argument("--only", default="", help="such as `mi250 x 2`")
     tables.add_parser("scale")
+    tables.add_parser("mixed")
     tables.add_parser("gains")
     tables.add_parser("sketches").add_argument("folder", type=Path)
     arguments = vars(parser.parse_args())

@@ -47,7 +47,7 @@ impl Numbers<'_> {
 }
 
 /// Other output may stick to the front of a host's name. A rank's next line shows that, but for a
-/// rank with one line only the other ranks can.
+/// rank with one line only the other ranks can: its host is cut down to any of theirs that it ends with.
 pub fn mend_hosts(members: &mut [Member]) {
     let has_one_line = |member: &Member| !member.has_start && member.sequence.len() == 1;
     let sure = members.iter().filter(|member| !has_one_line(member));

@@ -153,6 +153,9 @@ fn a_log_reads_alike_however_it_was_saved() {
     for saved in [zipped.finish().unwrap(), labelled.into_bytes(), wide.collect()] {
         assert_eq!(json!(workload(&[saved])), expected);
     }
+    let coloured = clean.lines().zip(["\x1b[0m", "\x1b[1;32m", "\x1b[K"].iter().cycle());
+    let coloured = coloured.map(|(line, code)| format!("{code}{line}\n")).collect::<String>();
+    assert_eq!(json!(workload(&[coloured])), expected);
     let by_rank = (0..4)
         .map(|rank| clean.lines().filter(|line| line.contains(&format!(":10{rank}:"))).join("\n"));
     assert_eq!(json!(workload(&by_rank.collect_vec())), expected);

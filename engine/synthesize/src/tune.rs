@@ -33,7 +33,7 @@ const BLOCK_HEADROOM: f64 = 1.15;
 const BLOCK_US: f64 = 0.08;
 
 /// With one tile, only messages pipeline. So one holds its block for at most this many steps' time.
-const LONGEST_MESSAGE_STEPS: f64 = 8.0;
+const LONGEST_MESSAGE_STEPS: f64 = 4.0;
 
 /// Round figures for a protocol's costs, which the simulator knows better.
 struct Rough {

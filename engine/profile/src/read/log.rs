@@ -110,7 +110,12 @@ fn writer(before: &[u8]) -> Option<Writer<'_>> {
     };
     let (device, thread, pid) = (number_before(b"]")?, number_before(b" [")?, number_before(b":")?);
     let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'.');
-    Some(Writer { host: split_tail(rest.strip_suffix(b":")?, is_in_name).1, pid, thread, device })
+    let (before, mut host) = split_tail(rest.strip_suffix(b":")?, is_in_name);
+    // A terminal's code, such as the `ESC[0m` that ends a colour, runs up to its first letter.
+    if split_tail(before, |byte| byte.is_ascii_digit() || *byte == b';').0.ends_with(b"\x1b[") {
+        host = &host[host.iter().position(u8::is_ascii_alphabetic).map_or(0, |last| last + 1)..];
+    }
+    Some(Writer { host, pid, thread, device })
 }
 
 fn split_tail(text: &[u8], belongs: impl Fn(&u8) -> bool) -> (&[u8], &[u8]) {

@@ -133,11 +133,16 @@ fn join_islands(topology: &Topology, islands: &[Vec<Rank>], peers: &mut [Vec<Ran
         let mut dealt = 0;
         for offset in &offsets {
             let there = &islands[(index + offset) % islands.len()];
-            let rails = here.len().max(there.len()).min(budget / offsets.len());
-            for rail in dealt..dealt + rails {
-                let from = here[rail % here.len()];
+            let mut rails = even_rails(here.len(), there.len());
+            if rails.len() > budget / offsets.len() {
+                let count = here.len().max(there.len()).min(budget / offsets.len());
+                rails = (dealt..dealt + count).map(|rail| (rail, rail)).collect();
+                dealt += count;
+            }
+            for (near, far) in rails {
+                let from = here[near % here.len()];
                 // The nearest GPU is the one on the same rail, where the network has rails.
-                let in_turn = (0..there.len()).map(|shift| there[(rail + shift) % there.len()]);
+                let in_turn = (0..there.len()).map(|shift| there[(far + shift) % there.len()]);
                 let routes = in_turn.filter_map(|to| Some((to, topology.route(from, to)?)));
                 let crossings = |route: &collsynth_model::Route| {
                     let links = route.uses.iter().filter_map(|&(used, share)| {
@@ -152,9 +157,15 @@ fn join_islands(topology: &Topology, islands: &[Vec<Rank>], peers: &mut [Vec<Ran
                 peers[from]
                     .extend(routes.min_by_key(|(_, route)| crossings(route)).map(|(to, _)| to));
             }
-            dealt += rails;
         }
     }
+}
+
+/// The fewest pairs over which two islands can load all their GPUs evenly: lay the GPUs of each
+/// side by side along one length, and join those that overlap.
+fn even_rails(here: usize, there: usize) -> Vec<(usize, usize)> {
+    let overlapping = |near: usize| near * there / here..((near + 1) * there).div_ceil(here);
+    (0..here).flat_map(|near| overlapping(near).map(move |far| (near, far))).collect()
 }
 
 /// Puts routes back until every GPU reaches all that it reached before the thinning.

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use collsynth_model::{Collective, Rank, Schedule};
+use collsynth_model::{Collective, Kind, Rank, Schedule};
 use fastrand::Rng;
 
 use super::forest::{self, Direction, Planting};
@@ -78,6 +78,29 @@ impl<'a> Trees<'a> {
         }
         Self { overlay, collective, chunks, trees, least_depth }
     }
+
+    /// Offers each chunk of an allreduce another root. A root takes in a sum from every island, so
+    /// a small island had better have few roots, which spares the trees longer ways round it.
+    fn move_roots(&mut self, prices: &mut Prices, rng: &mut Rng) {
+        let overlay = self.overlay;
+        self.trees.sort_by_key(|tree| tree.planting.chunk);
+        let mut pairs: Vec<_> = self.trees.chunks_mut(2).collect();
+        rng.shuffle(&mut pairs);
+        for pair in pairs {
+            let root = rng.usize(..overlay.gpus());
+            let edges = |trees: &[Tree]| Vec::from_iter(trees.iter().flat_map(Tree::used_edges));
+            let old_cost: f64 = edges(pair).into_iter().map(|edge| prices.remove(edge)).sum();
+            let mut moved =
+                [0, 1].map(|at| Tree::bare(Planting { root, ..pair[at].planting }, overlay.gpus()));
+            moved.iter_mut().for_each(|tree| tree.grow_nearest_first(overlay, prices, rng));
+            let cost: f64 = edges(&moved).into_iter().map(|edge| prices.remove(edge)).sum();
+            let is_shallow = |tree: &Tree| forest::heights(&tree.parents)[root] <= self.least_depth;
+            if cost < old_cost && moved.iter().all(is_shallow) {
+                pair.swap_with_slice(&mut moved);
+            }
+            edges(pair).into_iter().for_each(|edge| _ = prices.add(edge));
+        }
+    }
 }
 
 /// One crossing, with a hop before it and a hop after it, is shorter than two crossings.
@@ -101,6 +124,10 @@ fn centres(overlay: &Overlay, chunks: u32, rng: &mut Rng) -> Vec<Rank> {
 impl Routing for Trees<'_> {
     fn reroute(&mut self, prices: &mut Prices, slack: u32, rng: &mut Rng) {
         let depth = self.least_depth + slack;
+        let has_islands = self.overlay.island_sizes[0] < self.overlay.gpus();
+        if self.collective.kind() == Kind::Allreduce && has_islands && slack == 0 {
+            self.move_roots(prices, rng);
+        }
         rng.shuffle(&mut self.trees);
         for tree in &mut self.trees {
             // Each vertex leaves room for its old subtree, so the new tree can always be finished.

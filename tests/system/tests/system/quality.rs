@@ -51,11 +51,22 @@ fn mixed_and_damaged_clusters_lose_no_quality() {
         ("dgx1", Options { without_links: vec![(3, 7), (8, 9)], ..nodes(2) }),
     ] {
         let topology = named_with(name, &options).unwrap().topology;
-        for (kind, least) in [(Kind::Allgather, 0.97), (Kind::Alltoall, 0.95)] {
+        for (kind, least) in
+            [(Kind::Allgather, 0.97), (Kind::Allreduce, 0.95), (Kind::Alltoall, 0.95)]
+        {
             let share = share_by_links(&plan(&topology, kind, GIB));
             assert!(share >= least, "{kind:?} on {name}: {share}");
         }
     }
+}
+
+#[test]
+fn an_allreduce_on_unequal_nodes_keeps_its_trees_shallow_enough_to_pipeline() {
+    let gpus = vec![(0..8).collect(), (0..3).collect()];
+    let options = Options { nodes: Some(2), gpus, ..Options::default() };
+    let plan = plan(&named_with("dgx-h100", &options).unwrap().topology, Kind::Allreduce, GIB);
+    assert!(prediction(&plan).hops <= 4);
+    assert!(plan.predicted_us <= 1.06 * plan.bound_us);
 }
 
 #[test]
