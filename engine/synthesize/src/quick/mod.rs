@@ -8,7 +8,7 @@ mod paths;
 mod prices;
 mod trees;
 
-use collsynth_model::{Kind, Schedule};
+use collsynth_model::{Kind, Runtime, Schedule};
 use fastrand::Rng;
 
 use crate::candidate::{Candidate, Goal};
@@ -60,7 +60,9 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
     // Beside a family at the bound, only the first packing can win: by its fewer hops.
     let is_at_bound =
         |family: &Candidate| !effort.could_save(goal.limit.time_us, family.guess_us());
-    let is_settled = effort.deadline.is_none() && classics.iter().any(is_at_bound);
+    // The guess holds only where tiles pipeline freely, and never for a chain from one root.
+    let guess_holds = goal.request.runtime == Runtime::Agent && !collective.kind().has_root();
+    let is_settled = guess_holds && effort.deadline.is_none() && classics.iter().any(is_at_bound);
     let effort = &Effort { work: if is_settled { 0 } else { effort.work }, ..*effort };
     let thinned = Overlay::thinned(topology);
     let mut found = pack(Packing { goal, overlay: &thinned, effort, method }, by_paths);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use collsynth_compile::compile;
 use collsynth_formats::topology::{Options, named_with};
-use collsynth_model::{Kind, Plan, Request, Topology};
+use collsynth_model::{Kind, Plan, Request, Runtime, Topology};
 use collsynth_synthesize::{deep, quick};
 use fastrand::Rng;
 
@@ -130,4 +130,15 @@ fn each_step_of_a_doubling_allreduce_can_be_one_message() {
         compile(plan.schedule.as_ref().unwrap(), &plan.request.topology, &options).unwrap();
     let steps = program.ranks[0].blocks.iter().flat_map(|block| &block.steps);
     assert_eq!(steps.filter(|step| step.op.sends()).count(), 8);
+}
+
+#[test]
+fn a_chain_that_loads_its_links_ideally_does_not_end_the_search_for_trees() {
+    let runtimes = [Runtime::Agent, Runtime::Torch, Runtime::Msccl];
+    for (kind, runtime) in itertools::iproduct!([Kind::Broadcast, Kind::Reduce], runtimes) {
+        let request = Request { runtime, ..request(&cluster("dgx2", 1), kind, GIB) };
+        let trees = quick(&Request { method: Some("trees".into()), ..request.clone() }).unwrap();
+        let best_us = quick(&request).unwrap().predicted_us;
+        assert!(best_us <= 1.03 * trees.predicted_us, "{kind} on {runtime}");
+    }
 }
