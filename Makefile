@@ -57,6 +57,7 @@ bench: build venv
 	cargo build --release --locked --workspace --examples
 	ln -sf $(CURDIR)/target/release/libcollsynth_native.so $(NATIVE)
 	python3 bench/quality.py gains
+	python3 bench/quality.py gains --runtime torch
 	python3 bench/quality.py scale
 	python3 bench/quality.py mixed
 	target/release/collsynth plan allreduce -t dgx1 --gpus 0,1,2,3,4 -s 1K..1G --plot docs/plots/five-gpus.svg

@@ -87,7 +87,7 @@ def mixed() -> None:
         row(f"`{topology}`", *(f"{plan['bound_us'] / plan['predicted_us']:.0%}" for plan in plans))
 
 
-def gains() -> None:
+def gains(runtime: str) -> None:
     """NCCL's predicted time over the plan's."""
     os.chdir(REPOSITORY)
     sizes = "64K", "16M", "1G"
@@ -104,10 +104,11 @@ def gains() -> None:
         *(f"dgx-a100 --nodes {nodes}" for nodes in (2, 8, 32)),
         *(f"dgx-h100 --nodes {nodes}" for nodes in (2, 32)),
     ):
+        words = "-t", *topology.split(), "--budget=0s", f"--runtime={runtime}"
         cells = []
         for kind in ("allgather", "allreduce"):
             for size in sizes:
-                plan = run("plan", kind, "-t", *topology.split(), "-s", size, "--budget=0s")
+                plan = run("plan", kind, *words, "-s", size)
                 gain = f"{plan['nccl_us'] / plan['predicted_us']:.2f}"
                 cells.append(f"({gain})" if plan["use_nccl"] else gain)
         row(f"`{topology}`", *cells)
@@ -133,7 +134,7 @@ def main() -> None:
     of_bounds.add_argument("--only", default="", help="such as `mi250 x 2`")
     tables.add_parser("scale")
     tables.add_parser("mixed")
-    tables.add_parser("gains")
+    tables.add_parser("gains").add_argument("--runtime", default="agent")
     tables.add_parser("sketches").add_argument("folder", type=Path)
     arguments = vars(parser.parse_args())
     globals()[arguments.pop("table")](**arguments)

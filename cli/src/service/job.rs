@@ -47,7 +47,7 @@ pub struct JobArguments {
 
 #[derive(clap::Args)]
 pub struct CreateArguments {
-    /// When to fix the plans that there are, and NCCL for the rest. Staging must end by then too
+    /// When to fix the plans that there are, and NCCL for the rest. The wait for staging ends then too
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::parse::parse_budget)]
     deadline: Duration,
     /// How long to search for better plans afterwards, for later jobs
