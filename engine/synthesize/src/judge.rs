@@ -27,6 +27,8 @@ const HOPELESS: f64 = 1.15;
 const LOAD_WEIGHT: f64 = 3.0;
 /// Each of `Effort::programs` stands for a schedule of this many transfers, or fewer.
 const TRANSFERS_PER_PROGRAM: usize = 100_000;
+/// Or for this many more that splitting its chunks adds.
+const PIECES_PER_PROGRAM: usize = 30_000;
 /// The settings of one candidate that may be tried, as a share of `Effort::programs`.
 const SHARE_PER_CANDIDATE: usize = 3;
 
@@ -51,24 +53,27 @@ pub fn best(
     let mut programs_left = effort.programs;
     let mut errors = Errors::default();
     while !effort.is_over() {
-        let cost =
-            |index: usize| candidates[index].schedule.transfers.len() / TRANSFERS_PER_PROGRAM + 1;
+        let cost = |index: usize, split: u32| {
+            let transfers = candidates[index].schedule.transfers.len();
+            1 + transfers / TRANSFERS_PER_PROGRAM
+                + transfers * (split as usize - 1) / PIECES_PER_PROGRAM
+        };
         let lead = leader.as_ref().map(|(_, built)| built).filter(|built| built.fits_scratch());
         let lead = lead.map(|built| &built.prediction);
         let leading_us = lead.map_or(to_beat_us, |lead| to_beat_us.min(lead.time_us * TIE));
-        let could_win = |index: usize, least_us: f64| {
+        let could_win = |index: usize, least_us: f64, split: u32| {
             let hops = candidates[index].traffic.steps();
             least_us < leading_us
                 && lead.is_none_or(|lead| is_worth_trying(least_us, hops, lead, effort))
                 && tries[index] * SHARE_PER_CANDIDATE < effort.programs
-                && (leader.is_none() || cost(index) <= programs_left)
+                && (leader.is_none() || cost(index, split) <= programs_left)
         };
         entries.retain(|(index, setting)| {
             let is_hopeless =
                 leader.is_some() && errors.corrected_us(*index, setting) > leading_us * HOPELESS;
-            could_win(*index, setting.least_us) && !is_hopeless
+            could_win(*index, setting.least_us, setting.options.split) && !is_hopeless
         });
-        unopened.retain(|&index| could_win(index, candidates[index].link_us));
+        unopened.retain(|&index| could_win(index, candidates[index].link_us, 1));
         let promise = |(index, setting): &(usize, Setting)| {
             errors.corrected_us(*index, setting) + LOAD_WEIGHT * setting.least_us
         };
@@ -87,7 +92,7 @@ pub fn best(
             continue;
         };
         tries[index] += 1;
-        programs_left = programs_left.saturating_sub(cost(index));
+        programs_left = programs_left.saturating_sub(cost(index, setting.options.split));
         errors.note(index, &setting, built.prediction.time_us);
         let wins = |(_, lead): &(usize, Built)| match (built.fits_scratch(), lead.fits_scratch()) {
             (new, old) if new != old => new,
@@ -149,7 +154,7 @@ impl Incumbent {
         }
         // Only the MILP stages heed a sketch's policy in full, so their plan wins a tie.
         if plan.method == sketch::GREEDY_METHOD {
-            return Self { time_us: plan.predicted_us, prediction: None, least_gain: 1.0 - 1e-9 };
+            return Self { time_us: plan.predicted_us, prediction: None, least_gain: 1.0 / TIE };
         }
         let prediction = match runtime {
             Runtime::Torch => None,

@@ -87,8 +87,16 @@ pub fn deep(
 
     let effort = Effort::deep(start + budget);
     if !names_a_solver(request) && request.sketch.is_none() {
-        let candidates =
-            quick_candidates(&goal, request.method.as_deref(), &Effort::deep(start + budget / 2));
+        // The first plan gets its best program first, or a worse schedule could win by tuning alone.
+        let method = METHODS.iter().find(|&&method| method == incumbent.method);
+        if let Some((schedule, method)) = incumbent.schedule.clone().zip(method)
+            && consider(vec![goal.candidate(schedule, method)], &Effort::deep(start + budget / 5))
+                .is_break()
+        {
+            return;
+        }
+        let halfway = Instant::now() + budget.saturating_sub(start.elapsed()) / 2;
+        let candidates = quick_candidates(&goal, request.method.as_deref(), &Effort::deep(halfway));
         if consider(candidates, &effort).is_break() || request.method.is_some() {
             return;
         }
