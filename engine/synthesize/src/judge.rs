@@ -27,7 +27,7 @@ const HOPELESS: f64 = 1.15;
 const LOAD_WEIGHT: f64 = 3.0;
 /// Each of `Effort::programs` stands for a schedule of this many transfers, or fewer.
 const TRANSFERS_PER_PROGRAM: usize = 100_000;
-/// Or for this many more that splitting its chunks adds.
+/// Or for this many that splitting adds to a smaller schedule. A larger one has few tries as it is.
 const PIECES_PER_PROGRAM: usize = 30_000;
 /// The settings of one candidate that may be tried, as a share of `Effort::programs`.
 const SHARE_PER_CANDIDATE: usize = 3;
@@ -55,8 +55,9 @@ pub fn best(
     while !effort.is_over() {
         let cost = |index: usize, split: u32| {
             let transfers = candidates[index].schedule.transfers.len();
-            1 + transfers / TRANSFERS_PER_PROGRAM
-                + transfers * (split as usize - 1) / PIECES_PER_PROGRAM
+            let pieces =
+                if transfers < PIECES_PER_PROGRAM { transfers * (split as usize - 1) } else { 0 };
+            1 + transfers / TRANSFERS_PER_PROGRAM + pieces / PIECES_PER_PROGRAM
         };
         let lead = leader.as_ref().map(|(_, built)| built).filter(|built| built.fits_scratch());
         let lead = lead.map(|built| &built.prediction);
