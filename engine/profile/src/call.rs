@@ -1,6 +1,7 @@
 //! One call by one rank.
 
 use collsynth_model::Kind;
+use itertools::Itertools;
 
 /// More ranks in a communicator, or more bytes in a call, mean a damaged record.
 pub const MAX_COMMUNICATOR_RANKS: u32 = 1 << 20;
@@ -50,25 +51,38 @@ impl Op {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// By NCCL's numbers.
+const ALGORITHMS: [&str; 7] =
+    ["tree", "ring", "collnet_direct", "collnet_chain", "nvls", "nvls_tree", "pat"];
+const PROTOCOLS: [&str; 3] = ["ll", "ll128", "simple"];
+
+/// Kept as numbers, since it is hashed for every call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Method {
-    pub algorithm: Option<&'static str>,
-    pub protocol: Option<&'static str>,
+    algorithm: Option<u8>,
+    protocol: Option<u8>,
 }
 
 impl Method {
     /// By name, or by number as older logs have them.
     pub fn new(algorithm: &str, protocol: &str) -> Self {
-        let find = |known: &[&'static str], given: &str| match given.parse::<usize>() {
-            Ok(number) => known.get(number).copied(),
-            Err(_) => known.iter().copied().find(|name| name.eq_ignore_ascii_case(given)),
+        let find = |known: &[&str], given: &str| {
+            let is_it = |&(number, name): &(u8, &&str)| {
+                given.parse() == Ok(number) || name.eq_ignore_ascii_case(given)
+            };
+            (0..).zip(known).find(is_it).map(|(number, _)| number)
         };
-        let algorithms =
-            ["tree", "ring", "collnet_direct", "collnet_chain", "nvls", "nvls_tree", "pat"];
-        Self {
-            algorithm: find(&algorithms, algorithm),
-            protocol: find(&["ll", "ll128", "simple"], protocol),
-        }
+        Self { algorithm: find(&ALGORITHMS, algorithm), protocol: find(&PROTOCOLS, protocol) }
+    }
+
+    pub fn algorithm(self) -> Option<&'static str> {
+        self.algorithm.map(|number| ALGORITHMS[usize::from(number)])
+    }
+
+    /// Such as `ring ll128`.
+    pub fn name(self) -> Option<String> {
+        let protocol = self.protocol.map(|number| PROTOCOLS[usize::from(number)]);
+        Some([self.algorithm()?].into_iter().chain(protocol).join(" "))
     }
 }
 

@@ -7,7 +7,7 @@ use collsynth_simulate::nccl_ring_hops;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use crate::call::{Method, Op};
+use crate::call::Op;
 use crate::communicator::{Joined, join, mend_hosts};
 use crate::disagreement::disagreement;
 use crate::matrix::matrices;
@@ -102,23 +102,16 @@ impl Profile {
 pub type Counted = (u32, Class, Count);
 
 fn operations<'a>(counts: impl Iterator<Item = &'a Counted>) -> Vec<Operation> {
-    let mut by_name = BTreeMap::<_, (Count, BTreeMap<u64, u64>, BTreeSet<Method>)>::new();
+    let mut by_name = BTreeMap::<_, (Count, BTreeMap<u64, u64>, BTreeSet<String>)>::new();
     for (_, class, count) in counts {
         let (total, sizes, methods) = by_name.entry(class.op.name()).or_default();
         total.add(*count);
         *sizes.entry(class.size).or_default() += count.calls;
-        methods.extend(class.method.algorithm.map(|_| class.method));
+        methods.extend(class.method.name());
     }
-    let name = |method: Method| method.algorithm.iter().chain(&method.protocol).join(" ");
     let operations =
         by_name.into_iter().map(|(collective, (Count { calls, bytes }, sizes, methods))| {
-            Operation {
-                collective,
-                calls,
-                bytes,
-                sizes,
-                algorithms: methods.into_iter().map(name).collect(),
-            }
+            Operation { collective, calls, bytes, sizes, algorithms: methods.into_iter().collect() }
         });
     operations.collect()
 }

@@ -30,7 +30,7 @@ pub fn matrices(joined: &[Joined], counts: &[Vec<Counted>]) -> Vec<Matrix> {
         for &(rank, Class { op, other, method, .. }, count) in
             counts.iter().filter(|(_, class, _)| class.op != Op::Recv)
         {
-            alike.entry((rank, op, other, method.algorithm)).or_default().add(count);
+            alike.entry((rank, op, other, method.algorithm())).or_default().add(count);
         }
         for ((rank, op, other, algorithm), count) in alike {
             let row = row(joined, rank, op, other, algorithm);

@@ -20,6 +20,8 @@ const MOST_CHANNELS: u64 = 128;
 pub struct LogState {
     /// By the communicator's address, which processes may have in common.
     members: FxHashMap<u64, Vec<usize>>,
+    /// By address too: the last call's writer as it was written, its ranks, and its member.
+    last_calls: FxHashMap<u64, (Vec<u8>, u32, usize)>,
     /// By host, process and thread: what has been logged of a communicator that is still being set up.
     routes: FxHashMap<(Vec<u8>, u64, u64), Routes>,
 }
@@ -27,6 +29,7 @@ pub struct LogState {
 /// The `host:pid:tid [device]` before a message. Other output may stick to the front of the host.
 #[derive(Clone, Copy)]
 struct Writer<'a> {
+    text: &'a [u8],
     host: &'a [u8],
     pid: u64,
     thread: u64,
@@ -58,8 +61,8 @@ impl Default for Reader {
 
 impl Reader {
     pub fn read(&self, profile: &mut Profile, line: &[u8]) -> Result<(), ReadError> {
-        let mut mentions = self.call.find_iter(line).peekable();
-        if mentions.peek().is_none() {
+        let mut mention = self.call.find(line);
+        if mention.is_none() {
             for at in self.info.find_iter(line) {
                 if let Some(writer) = writer(&line[..at]) {
                     other_message(profile, writer, Cursor(&line[at + INFO.len()..]))?;
@@ -67,29 +70,31 @@ impl Reader {
             }
         }
         let mut is_torn = false;
-        for at in mentions {
-            match call(&line[..at], Cursor(&line[at + CALL.len()..])) {
-                Some((writer, address, ranks, call)) => {
-                    let member = member(profile, writer, address, ranks)?;
+        while let Some(at) = mention {
+            let mut rest = Cursor(&line[at + CALL.len()..]);
+            match call(&line[..at], &mut rest) {
+                Some((before, address, ranks, call)) => {
+                    let member = caller(profile, before, address, ranks)?;
                     profile.add(member, call, true);
                 }
-                None => is_torn = true,
+                None => (is_torn, rest) = (true, Cursor(&line[at + CALL.len()..])),
             }
+            mention = self.call.find(rest.0).map(|next| line.len() - rest.0.len() + next);
         }
         profile.skipped_lines += u64::from(is_torn);
         Ok(())
     }
 }
 
-/// The writer, the communicator's address and ranks, and the call.
-fn call<'a>(before: &'a [u8], mut rest: Cursor) -> Option<(Option<Writer<'a>>, u64, u32, Call)> {
+/// What stands before the message, the communicator's address and ranks, and the call.
+fn call<'a>(before: &'a [u8], rest: &mut Cursor) -> Option<(&'a [u8], u64, u32, Call)> {
     let (before, name) = split_tail(before.strip_suffix(b": ")?, u8::is_ascii_alphabetic);
     let op = Op::of_nccl(name)
         .or_else(|| (1..name.len()).find_map(|start| Op::of_nccl(&name[start..])))?;
     rest.after(" ")?.number(16)?;
-    rest.after(" sendbuff ")?.address()?;
-    rest.after(" recvbuff ")?.address()?;
-    rest.after(" acc ").and_then(Cursor::address);
+    rest.after(" sendbuff ")?.word();
+    rest.after(" recvbuff ")?.word();
+    rest.after(" acc ").map(Cursor::word);
     let count = rest.after(" count ")?.number(10)?;
     let type_bytes = TYPE_BYTES.get(rest.after(" datatype ")?.number(10)? as usize)?;
     rest.after(" op ")?.number(10)?;
@@ -98,11 +103,11 @@ fn call<'a>(before: &'a [u8], mut rest: Cursor) -> Option<(Option<Writer<'a>>, u
     let ranks = rest.after(" [nranks=")?.rank()?;
     rest.after("]")?;
     let call = Call::new(op, count.checked_mul(*type_bytes)?, Some(other), ranks)?;
-    Some((before.strip_suffix(INFO).and_then(writer), address, ranks, call))
+    Some((before.strip_suffix(INFO).unwrap_or_default(), address, ranks, call))
 }
 
-fn writer(before: &[u8]) -> Option<Writer<'_>> {
-    let mut rest = before;
+fn writer(text: &[u8]) -> Option<Writer<'_>> {
+    let mut rest = text;
     let mut number_before = |end: &[u8]| {
         let digits;
         (rest, digits) = split_tail(rest.strip_suffix(end)?, u8::is_ascii_digit);
@@ -115,11 +120,33 @@ fn writer(before: &[u8]) -> Option<Writer<'_>> {
     if split_tail(before, |byte| byte.is_ascii_digit() || *byte == b';').0.ends_with(b"\x1b[") {
         host = &host[host.iter().position(u8::is_ascii_alphabetic).map_or(0, |last| last + 1)..];
     }
-    Some(Writer { host, pid, thread, device })
+    let text = &text[rest.len() - 1 - host.len()..];
+    Some(Writer { text, host, pid, thread, device })
 }
 
 fn split_tail(text: &[u8], belongs: impl Fn(&u8) -> bool) -> (&[u8], &[u8]) {
     text.split_at(text.iter().rposition(|byte| !belongs(byte)).map_or(0, |last| last + 1))
+}
+
+/// The member that made a call. Most come from the writer of the last one at their address.
+fn caller(
+    profile: &mut Profile,
+    before: &[u8],
+    address: u64,
+    ranks: u32,
+) -> Result<usize, ReadError> {
+    if let Some((text, last_ranks, index)) = profile.log.last_calls.get(&address)
+        && *last_ranks == ranks
+        && before.ends_with(text)
+    {
+        return Ok(*index);
+    }
+    let writer = writer(before);
+    let index = member(profile, writer, address, ranks)?;
+    if let Some(writer) = writer {
+        profile.log.last_calls.insert(address, (writer.text.to_vec(), ranks, index));
+    }
+    Ok(index)
 }
 
 fn member(
@@ -148,6 +175,7 @@ fn member(
 fn new_member(profile: &mut Profile, address: u64, ranks: u32) -> Result<usize, ReadError> {
     let index = profile.add_member(Member::new(Gpu::default(), ranks))?;
     profile.log.members.entry(address).or_default().push(index);
+    profile.log.last_calls.remove(&address);
     Ok(index)
 }
 
@@ -267,6 +295,18 @@ fn note_routes(routes: &mut Routes, mut message: Cursor) -> Option<()> {
     Some(())
 }
 
+/// Each byte's value as a digit. A table has no branches, which addresses would mispredict.
+const DIGITS: [u8; 256] = {
+    let (mut digits, mut byte) = ([u8::MAX; 256], 0u8);
+    while byte.is_ascii() {
+        if let Some(digit) = (byte as char).to_digit(16) {
+            digits[byte as usize] = digit as u8;
+        }
+        byte += 1;
+    }
+    digits
+};
+
 /// The unread rest of a message.
 #[derive(Clone, Copy)]
 struct Cursor<'a>(&'a [u8]);
@@ -279,15 +319,19 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline(always)]
-    fn number(&mut self, radix: u32) -> Option<u64> {
-        let digits = self.0.iter().map_while(|&byte| char::from(byte).to_digit(radix));
-        let (length, value) = digits.fold((0, 0u64), |(length, value), digit| {
-            (length + 1, value.wrapping_mul(radix.into()).wrapping_add(digit.into()))
-        });
+    fn number(&mut self, radix: u64) -> Option<u64> {
+        let (mut length, mut value) = (0, 0u64);
+        for digit in self.0.iter().map(|&byte| u64::from(DIGITS[usize::from(byte)])) {
+            if digit >= radix {
+                break;
+            }
+            (length, value) = (length + 1, value.wrapping_mul(radix).wrapping_add(digit));
+        }
         self.0 = &self.0[length..];
         (1..=16).contains(&length).then_some(value)
     }
 
+    #[inline(always)]
     fn rank(&mut self) -> Option<u32> {
         self.number(10)
             .filter(|&rank| rank <= MAX_COMMUNICATOR_RANKS.into())
@@ -300,8 +344,7 @@ impl<'a> Cursor<'a> {
 
     fn word(&mut self) -> &'a [u8] {
         let word;
-        (word, self.0) =
-            self.0.split_at(self.0.iter().position(|&byte| byte == b' ').unwrap_or(self.0.len()));
+        (word, self.0) = self.0.split_at(memchr::memchr(b' ', self.0).unwrap_or(self.0.len()));
         word
     }
 }
