@@ -130,14 +130,11 @@ macro_rules! select_entries {
 impl Store {
     /// One read by primary key, of metadata alone: this is all that a hit costs.
     pub async fn entry(&self, key: RequestKey) -> Result<Option<Entry>> {
-        read(&self.pool, key).await
+        self.reads.entry(key).await
     }
 
     pub async fn entries(&self, keys: &[RequestKey]) -> Result<HashMap<RequestKey, Entry>> {
-        let keys: Vec<_> = keys.iter().map(|key| key.0).collect();
-        let entries = select_entries!("where e.key = any($1)").bind(keys).try_map(Entry::with_plan);
-        let entries = entries.fetch_all(&self.pool).await?;
-        Ok(entries.into_iter().map(|entry| (entry.key(), entry)).collect())
+        Ok(read_many(&self.pool, keys).await?)
     }
 
     /// Those that are queued or running, in the order of the queue.
@@ -166,9 +163,15 @@ impl Store {
     }
 }
 
-async fn read(executor: impl PgExecutor<'_>, key: RequestKey) -> Result<Option<Entry>> {
-    let entry = select_entries!("where e.key = $1").bind(key.0).try_map(Entry::with_plan);
-    Ok(entry.fetch_optional(executor).await?)
+pub(crate) async fn read_many(
+    executor: impl PgExecutor<'_>,
+    keys: &[RequestKey],
+) -> sqlx::Result<HashMap<RequestKey, Entry>> {
+    let keys: Vec<_> = keys.iter().map(|key| key.0).collect();
+    // The inner `select` hides how many keys there are, or Postgres would plan each query anew.
+    let entries = select_entries!("where e.key = any((select $1)::bytea[])").bind(keys);
+    let entries = entries.try_map(Entry::with_plan).fetch_all(executor).await?;
+    Ok(entries.into_iter().map(|entry| (entry.key(), entry)).collect())
 }
 
 /// Locks an entry until the transaction ends, and reads it.
@@ -176,5 +179,5 @@ pub(crate) async fn lock(transaction: &mut PgConnection, key: RequestKey) -> Res
     // Two statements, since one that waited for the lock would join to the plans of before the wait.
     let lock = sqlx::query("select from entries where key = $1 for update").bind(key.0);
     lock.execute(&mut *transaction).await?;
-    read(transaction, key).await?.ok_or_else(|| Error::no_entry(key))
+    read_many(transaction, &[key]).await?.remove(&key).ok_or_else(|| Error::no_entry(key))
 }

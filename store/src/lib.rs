@@ -10,6 +10,7 @@ mod operator;
 mod plans;
 mod private;
 mod queue;
+mod reads;
 mod runs;
 mod submissions;
 mod synthesis;
@@ -32,6 +33,7 @@ pub use crate::operator::Prefix;
 pub use crate::plans::{Author, Candidate, PIECE_BYTES, Published, Unfit};
 pub use crate::private::PrivatePostgres;
 pub use crate::queue::{Queued, Slots, Task};
+use crate::reads::Reads;
 pub use crate::runs::NewRun;
 pub use crate::submissions::{Submission, Verdict};
 pub use crate::synthesis::{Demand, Reason, Work};
@@ -134,6 +136,7 @@ pub struct Store {
     database: Database,
     pool: PgPool,
     queue: WorkerUtils,
+    reads: Reads,
 }
 
 impl Store {
@@ -155,7 +158,7 @@ impl Store {
         migrator.run_direct(None, &mut connection, false).await.map_err(Error::database)?;
         queue.migrate().await.map_err(Error::database)?;
         connection.close().await?;
-        Ok(Self { database: database.clone(), pool, queue })
+        Ok(Self { database: database.clone(), reads: Reads::start(pool.clone()), pool, queue })
     }
 
     pub async fn is_reachable(&self) -> bool {

@@ -6,6 +6,7 @@ use collsynth_client::v1;
 use collsynth_client::v1::request::{Guidance, Machine};
 use collsynth_client::v1::topology_source::Source;
 use collsynth_model::{Kind, Request};
+use collsynth_store::{Demand, Store};
 use futures::future::try_join_all;
 use itertools::Itertools;
 use tempfile::TempDir;
@@ -76,6 +77,21 @@ async fn equal_requests_on_two_servers_and_three_workers_share_one_synthesis() {
     assert!(answers.iter().map(|answer| &answer.plan.id).all_equal());
     assert_eq!(entry(&clients[0], &request).await.syntheses, 1);
     assert_eq!(postgres.count("plans").await, 1);
+}
+
+#[tokio::test]
+async fn reads_that_share_a_query_each_get_their_own_entry_or_none() {
+    let postgres = Postgres::start();
+    let store = Store::connect(&postgres.url.parse().unwrap()).await.unwrap();
+    for number in 0..10 {
+        let demand = Demand { budget: NO_SEARCH, engine_version: 0 };
+        store.request(&small(number), demand, 100).await.unwrap();
+    }
+    let keys = (0..20).map(|number| small(number).key()).collect_vec();
+    let reads = keys.iter().cycle().take(2500).map(|&key| store.entry(key));
+    for (read, entry) in try_join_all(reads).await.unwrap().into_iter().enumerate() {
+        assert_eq!(entry.map(|entry| entry.key()), keys[..10].get(read % 20).copied());
+    }
 }
 
 #[tokio::test]
