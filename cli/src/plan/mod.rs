@@ -39,7 +39,8 @@ pub struct Arguments {
     /// One of TACCL's sketch files, which the plan must obey. It sets --nodes
     #[arg(long, value_name = "FILE")]
     sketch: Option<String>,
-    /// Use only this method: trees, flow, ring, doubling, all-pairs, sketch, smt, milp or exact
+    /// Use only this method: trees, flow, hierarchical, ring, doubling, all-pairs, sketch, smt, milp
+    /// or exact
     #[arg(long, value_name = "NAME")]
     method: Option<String>,
     /// What will run the plan: agent, torch, msccl, azure or rccl

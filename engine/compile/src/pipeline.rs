@@ -7,8 +7,11 @@
 
 use std::ops::Range;
 
-use collsynth_model::{LinkKind, Rank, Schedule, Topology};
+use collsynth_model::{Arrival, LinkKind, Rank, Schedule, Topology};
 use rustc_hash::FxHashMap;
+
+/// So many of a schedule's sums show how they queue, since its chunks are much alike.
+const SAMPLED_SUMS: usize = 4096;
 
 /// The chunks that one rank sends to another in one step.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +35,8 @@ struct Round {
     /// The time of its busiest resource.
     duration: f64,
     crosses_network: bool,
+    /// The sums into one chunk that wait for another.
+    queued_sums: u32,
 }
 
 impl Traffic {
@@ -44,12 +49,17 @@ impl Traffic {
         let batch = |((step, from, to), chunks)| Batch { step, from, to, chunks };
         let mut batches: Vec<_> = chunks.into_iter().map(batch).collect();
         batches.sort_unstable();
+        let queued_sums = queued_sums(schedule);
         let mut steps: Vec<Round> = Vec::new();
         let mut loads = FxHashMap::<_, f64>::default();
         for step in batches.chunk_by(|a, b| a.step == b.step) {
             let start = steps.last().map_or(0, |before| before.batches.end);
-            let mut round =
-                Round { batches: start..start + step.len(), duration: 0.0, crosses_network: false };
+            let mut round = Round {
+                batches: start..start + step.len(),
+                duration: 0.0,
+                crosses_network: false,
+                queued_sums: queued_sums.get(&step[0].step).copied().unwrap_or(0),
+            };
             for (batch, route) in
                 step.iter().filter_map(|batch| Some((batch, topology.route(batch.from, batch.to)?)))
             {
@@ -63,6 +73,11 @@ impl Traffic {
             steps.push(round);
         }
         Self { ranks: topology.gpus(), batches, steps }
+    }
+
+    /// Whether the same pairs send as much in the same steps.
+    pub fn is_like(&self, other: &Traffic) -> bool {
+        self.batches == other.batches
     }
 
     /// The steps that have transfers. More stages than this change nothing.
@@ -89,7 +104,8 @@ impl Traffic {
         let mut connections: Vec<FxHashMap<(Rank, Rank), u32>> = Vec::new();
         let mut remaining: f64 = self.steps.iter().map(|round| round.duration).sum();
         let mut room = f64::NEG_INFINITY;
-        for (index, Round { batches, duration, crosses_network }) in self.steps.iter().enumerate() {
+        for (index, round) in self.steps.iter().enumerate() {
+            let Round { batches, duration, crosses_network, queued_sums } = round;
             let batches = &self.batches[batches.clone()];
             let stages_left = count.max(1) as usize - stages.len();
             let one_each = self.steps.len() - index <= stages_left;
@@ -103,6 +119,7 @@ impl Traffic {
             let last = stages.len() - 1;
             stages[last].steps += 1;
             stages[last].duration += duration;
+            stages[last].queued_sums += queued_sums;
             stages[last].network_steps += u32::from(*crosses_network);
             stages[last].critical_chunks +=
                 batches.iter().map(|batch| batch.chunks).max().unwrap_or(0);
@@ -120,6 +137,19 @@ impl Traffic {
     }
 }
 
+/// By step, the most sums into one chunk of one rank, less the first.
+fn queued_sums(schedule: &Schedule) -> FxHashMap<u32, u32> {
+    let (mut sums, mut most) = (FxHashMap::<_, u32>::default(), FxHashMap::<_, u32>::default());
+    let all = schedule.transfers.iter().filter(|transfer| transfer.arrival == Arrival::Reduce);
+    for sum in all.take(SAMPLED_SUMS) {
+        let before = sums.entry((sum.step, sum.to, sum.chunk)).or_default();
+        let most = most.entry(sum.step).or_default();
+        *most = u32::max(*most, *before);
+        *before += 1;
+    }
+    most
+}
+
 #[derive(Default)]
 pub struct Stage {
     first_step: u32,
@@ -131,6 +161,8 @@ pub struct Stage {
     pub most_chunks: u32,
     /// The largest batch of each step, added up.
     pub critical_chunks: u32,
+    /// The sums that wait for another into the same chunk, added up over its steps.
+    pub queued_sums: u32,
     /// Its time if each step waits for the last, in chunks over GB/s.
     pub duration: f64,
 }

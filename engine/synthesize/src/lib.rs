@@ -25,4 +25,4 @@ pub use method::{check_method, methods};
 pub use stages::{deep, each_quick_method, is_finished, quick};
 
 /// Rises whenever the methods or the simulator change, so that cached plans get another search.
-pub const ENGINE_VERSION: u32 = 2;
+pub const ENGINE_VERSION: u32 = 3;

@@ -240,7 +240,7 @@ impl<'a> Shape<'a> {
             let message_us = work_us(stage.critical_chunks) / messages(stage.critical_chunks);
             let hop_us = flight_us + (passes - 1.0) * message_us;
             let chain_us = work_us(stage.critical_chunks).max(wire_us) + steps * tiles * hop_us;
-            one_tile_us += chain_us / tiles;
+            one_tile_us += chain_us / tiles + f64::from(stage.queued_sums) * message_us;
             // Within a stage, the next tile's first step waits for this tile's last.
             let stall_us = chain_us - tiles * hop_us;
             // A sender also waits for room, which comes back a round trip later.

@@ -6,6 +6,7 @@ use collsynth_model::{Arrival, Collective, Kind, Rank, Schedule, Topology, Trans
 use itertools::Itertools;
 
 use super::forest::{self, Direction};
+use super::levels::Levels;
 use super::paths;
 
 /// The GPUs that the search for a ring may try.
@@ -14,8 +15,7 @@ const RING_WORK: usize = 20_000;
 pub enum Family {
     /// The GPUs in the order of a cycle.
     Ring(Vec<Rank>),
-    /// Recursive doubling and halving, over the GPUs in this order.
-    Doubling(Vec<Rank>),
+    Levels(Levels),
     AllPairs,
 }
 
@@ -59,34 +59,38 @@ impl Family {
         None
     }
 
-    /// The GPUs of an island are neighbours in the order, so most data stays inside it.
     pub fn doubling(topology: &Topology) -> Option<Self> {
-        topology
-            .gpus()
-            .is_power_of_two()
-            .then(|| Family::Doubling(graph::islands(topology).concat()))
+        Levels::doubling(topology).map(Family::Levels)
     }
 
-    /// The roots of an allreduce's chunks. Doubling sends by the low bits of a root's place first,
-    /// so with the bits reversed all that a step sends is one run of chunks, and one message.
+    pub fn hierarchies(topology: &Topology, kind: Kind) -> Vec<Self> {
+        let mut all = Levels::hierarchies(topology);
+        if kind == Kind::Allreduce {
+            all.extend(all.iter().flat_map(Levels::with_fewer_roots).collect_vec());
+        }
+        all.into_iter().map(Family::Levels).collect()
+    }
+
+    /// The roots of an allreduce's chunks.
     fn centres(&self, gpus: usize) -> Vec<Rank> {
-        let Family::Doubling(order) = self else { return (0..gpus).collect() };
-        let places = (0..gpus).sorted_by_key(|place| place.reverse_bits());
-        places.map(|place| order[place]).collect()
+        match self {
+            Family::Levels(levels) => levels.centres(),
+            _ => (0..gpus).collect(),
+        }
     }
 
     /// Each GPU's parent. The root is its own.
     fn tree(&self, gpus: usize, root: Rank, direction: Direction) -> Vec<u32> {
         let mut parents = vec![root as u32; gpus];
-        let (Family::Ring(order) | Family::Doubling(order)) = self else { return parents };
-        let start = order.iter().position(|&gpu| gpu == root).expect("the order has every GPU");
-        for place in (0..gpus).filter(|&place| place != start) {
-            let parent = match (self, direction) {
-                (Family::Doubling(_), _) => place ^ (1 << (place ^ start).trailing_zeros()),
-                (_, Direction::Inward) => (place + 1) % gpus,
-                (_, Direction::Outward) => (place + gpus - 1) % gpus,
-            };
-            parents[order[place]] = order[parent] as u32;
+        match self {
+            Family::AllPairs => {}
+            Family::Levels(levels) => parents = levels.tree(root),
+            Family::Ring(order) => {
+                let to_parent = if direction == Direction::Inward { 1 } else { gpus - 1 };
+                for (place, &gpu) in order.iter().enumerate().filter(|&(_, &gpu)| gpu != root) {
+                    parents[gpu] = order[(place + to_parent) % gpus] as u32;
+                }
+            }
         }
         parents
     }
@@ -103,8 +107,10 @@ impl Family {
         let schedule = if paths::has_one_receiver_per_chunk(collective) {
             self.along_paths(collective, most_transfers)?
         } else {
-            let chunks = if collective.kind() == Kind::Allreduce { gpus as u32 } else { 1 };
-            let plantings = forest::plantings(collective, chunks, &self.centres(gpus));
+            let centres = self.centres(gpus);
+            let chunks =
+                if collective.kind() == Kind::Allreduce { centres.len() as u32 } else { 1 };
+            let plantings = forest::plantings(collective, chunks, &centres);
             if plantings.len() * (gpus - 1) > most_transfers {
                 return None;
             }

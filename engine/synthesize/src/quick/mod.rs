@@ -2,6 +2,7 @@
 
 mod classic;
 mod forest;
+mod levels;
 mod overlay;
 mod packing;
 mod paths;
@@ -10,9 +11,11 @@ mod trees;
 
 use collsynth_model::{Kind, Runtime, Schedule};
 use fastrand::Rng;
+use itertools::Itertools;
 
 use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
+use crate::tune::{self, Setting};
 use classic::Family;
 use overlay::Overlay;
 use packing::Packing;
@@ -20,12 +23,16 @@ use paths::Paths;
 use prices::Prices;
 use trees::Trees;
 
-pub const METHODS: &[&str] = &["ring", "doubling", "all-pairs", "trees", "flow"];
+pub const METHODS: &[&str] = &["ring", "doubling", "all-pairs", "hierarchical", "trees", "flow"];
 
 /// The chunks per part that are tried.
 const LADDER: [u32; 17] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 20, 24, 32, 48, 64, 96];
 /// Up to this many routes per GPU, a search over all of them is tried beside the thinned one.
 const WHOLE_GRAPH_PEERS: usize = 63;
+/// Within this factor of their links' time, a family's thread blocks are enough for them.
+const KEEPS_UP: f64 = 1.1;
+/// The most transfers that can be compiled.
+const MOST_COMPILED: usize = 1 << 23;
 
 /// Schedules for the goal's request, from every method or `only` one.
 pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candidate> {
@@ -38,32 +45,43 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
         return vec![goal.candidate(schedule, named.unwrap_or("all-pairs"))];
     }
 
-    // A family that was asked for by name is built at any size that can be compiled.
-    let most_transfers = if only.is_some() { 1 << 23 } else { effort.transfers };
-    let families: [(_, fn(&_) -> _); 3] = [
-        ("all-pairs", |_| Some(Family::AllPairs)),
-        ("doubling", Family::doubling),
-        ("ring", Family::ring),
+    let by_paths = paths::has_one_receiver_per_chunk(collective);
+    let families = [
+        ("all-pairs", vec![Family::AllPairs]),
+        ("doubling", Vec::from_iter(Family::doubling(topology))),
+        ("hierarchical", Family::hierarchies(topology, collective.kind())),
+        ("ring", Vec::from_iter(Family::ring(topology))),
     ];
-    let fitted = families.into_iter().filter(|(method, _)| allowed(method));
-    let fitted = fitted.filter_map(|(method, fit)| {
-        let schedule = fit(topology)?.schedule(topology, collective, most_transfers)?;
-        Some(goal.candidate(schedule, method))
+    let families = families.into_iter().filter(|(method, _)| allowed(method));
+    let fitted = families.flat_map(|(method, forms)| {
+        // Hierarchies are as large as the least packing of trees, and on large clusters better.
+        let at_any_size = only.is_some() || (method == "hierarchical" && !by_paths);
+        let most_transfers = if at_any_size { MOST_COMPILED } else { effort.transfers };
+        let schedule = move |form: Family| form.schedule(topology, collective, most_transfers);
+        forms.into_iter().filter_map(schedule).map(move |schedule| goal.candidate(schedule, method))
     });
     let classics: Vec<_> = fitted.collect();
 
-    let by_paths = paths::has_one_receiver_per_chunk(collective);
     let method = if by_paths { "flow" } else { "trees" };
     if !allowed(method) {
         return classics;
     }
     // Beside a family at the bound, only the first packing can win: by its fewer hops.
-    let is_at_bound =
-        |family: &Candidate| !effort.could_save(goal.limit.time_us, family.guess_us());
+    let is_at_bound = |family: &&Candidate| {
+        let keeps_up = |setting: &Setting| setting.guess_us <= KEEPS_UP * family.guess_us();
+        !effort.could_save(goal.limit.time_us, family.guess_us())
+            && tune::settings(goal.request, family, effort).iter().any(keeps_up)
+    };
     // The guess holds only where tiles pipeline freely, and never for a chain from one root.
     let guess_holds = goal.request.runtime == Runtime::Agent && !collective.kind().has_root();
-    let is_settled = guess_holds && effort.deadline.is_none() && classics.iter().any(is_at_bound);
-    let effort = &Effort { work: if is_settled { 0 } else { effort.work }, ..*effort };
+    let settled = classics.iter().filter(|_| guess_holds && effort.deadline.is_none());
+    let mut settled = settled.sorted_by_key(|family| family.traffic.steps());
+    let hops = settled.find(is_at_bound).map(|family| family.traffic.steps());
+    // Only all-pairs, which is a family too, has fewer hops than two each way.
+    if hops.is_some_and(|hops| hops <= if collective.kind() == Kind::Allreduce { 4 } else { 2 }) {
+        return classics;
+    }
+    let effort = &Effort { work: if hops.is_some() { 0 } else { effort.work }, ..*effort };
     let thinned = Overlay::thinned(topology);
     let mut found = pack(Packing { goal, overlay: &thinned, effort, method }, by_paths);
     let few_routes =
@@ -74,6 +92,8 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
             found.extend(pack(Packing { goal, overlay: &whole, effort, method }, by_paths));
         }
     }
+    // A packing that comes to a family's traffic would only use up tries.
+    found.retain(|packed| classics.iter().all(|family| !family.traffic.is_like(&packed.traffic)));
     found.extend(classics);
     found
 }

@@ -100,11 +100,46 @@ fn small_messages_cross_a_cluster_in_few_hops() {
 }
 
 #[test]
+fn a_small_allreduce_on_many_nodes_beats_nccl_however_the_gpus_are_numbered() {
+    let topology = cluster("dgx-h100", 24);
+    for topology in [random::renumbered(&topology, &mut Rng::with_seed(0)), topology] {
+        let plan = plan(&topology, Kind::Allreduce, 64 << 10);
+        assert!(plan.predicted_us < plan.nccl_us.unwrap(), "by {}", plan.method);
+    }
+}
+
+#[test]
+fn a_cluster_too_large_for_fine_trees_still_reaches_the_bound() {
+    let share = share_by_links(&plan(&cluster("dgx-h100", 64), Kind::Allgather, 16 * GIB));
+    assert!(share >= 0.98, "{share}");
+}
+
+#[test]
+fn a_prime_number_of_nodes_is_no_obstacle() {
+    for (kind, nodes) in [(Kind::Allreduce, 31), (Kind::Allgather, 61)] {
+        let plan = plan(&cluster("dgx-h100", nodes), kind, 16 * GIB);
+        assert!(plan.predicted_us <= 1.05 * plan.bound_us, "{kind} on {nodes}");
+    }
+}
+
+#[test]
+fn hierarchies_are_correct_for_any_count_of_nodes() {
+    for (nodes, kind) in itertools::iproduct!([2, 5, 7, 11, 14], Kind::STANDARD) {
+        let options =
+            Options { nodes: Some(nodes), gpus: vec![vec![0, 1, 2]], ..Options::default() };
+        let topology = named_with("dgx-a100", &options).unwrap().topology;
+        let request = request(&topology, kind, 1 << 20);
+        let request = Request { method: Some("hierarchical".into()), ..request };
+        assert_eq!(quick(&request).unwrap().method, "hierarchical");
+    }
+}
+
+#[test]
 fn no_classic_family_is_much_faster_than_the_portfolio() {
     let topology = cluster("dgx-a100", 2);
     for size in [1 << 12, 1 << 20, 1 << 26] {
         let best_us = plan(&topology, Kind::Allreduce, size).predicted_us;
-        for method in ["ring", "doubling", "all-pairs"] {
+        for method in ["ring", "doubling", "all-pairs", "hierarchical"] {
             let request = request(&topology, Kind::Allreduce, size);
             let classic = quick(&Request { method: Some(method.into()), ..request }).unwrap();
             assert_eq!(classic.method, method);

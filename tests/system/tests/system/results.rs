@@ -108,7 +108,7 @@ fn a_plan_for_an_msccl_runtime_keeps_to_its_peers_on_a_channel() {
 #[test]
 fn on_one_gpu_every_quick_method_has_the_plan() {
     let request = crate::request(&crate::cluster("full:1", 1), Kind::Allgather, 1024);
-    for method in ["ring", "doubling", "all-pairs", "trees", "flow"] {
+    for method in ["ring", "doubling", "all-pairs", "hierarchical", "trees", "flow"] {
         let plan = quick(&Request { method: Some(method.into()), ..request.clone() }).unwrap();
         assert_eq!(plan.method, method);
     }
