@@ -128,7 +128,7 @@ macro_rules! select_entries {
 }
 
 impl Store {
-    /// One read by primary key, of metadata alone: this is all that a hit costs.
+    /// A share of one query by primary key, of metadata alone: this is all that a hit costs.
     pub async fn entry(&self, key: RequestKey) -> Result<Option<Entry>> {
         self.reads.entry(key).await
     }

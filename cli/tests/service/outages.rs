@@ -5,8 +5,11 @@ use std::time::Duration;
 use collsynth_client::v1;
 use collsynth_client::v1::run::Ending;
 use collsynth_model::{Kind, Request};
-use futures::StreamExt;
+use collsynth_store::Store;
 use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use nix::sys::signal::Signal;
 use tokio::time::timeout;
 use tonic::Code;
 use tonic_health::pb::HealthCheckRequest;
@@ -224,4 +227,25 @@ async fn an_idle_service_leaves_its_database_in_peace() {
     // Setting up takes a few hundred, and a loop that never pauses makes thousands a second.
     let most = 1000 + 100 * began.elapsed().as_secs();
     assert_eq!(postgres.count(&format!("pg_stat_database where xact_commit > {most}")).await, 0);
+}
+
+#[tokio::test]
+async fn silent_connections_to_the_database_hold_up_only_their_own_reads() {
+    let postgres = Postgres::start();
+    let store = Store::connect(&postgres.url.parse().unwrap()).await.unwrap();
+    let key = small(0).key();
+    join_all((0..2000).map(|_| store.entry(key))).await;
+    let others =
+        "select pid from pg_stat_activity where datname is not null and pid <> pg_backend_pid()";
+    let backends = sqlx::query_scalar(others).fetch_all(&mut postgres.connect().await).await;
+    let backends: Vec<i32> = backends.unwrap();
+    backends.iter().for_each(|&pid| send(pid as u32, Signal::SIGSTOP));
+
+    let mut reads = FuturesUnordered::new();
+    until(async || {
+        reads.push(store.entry(key));
+        matches!(reads.next().now_or_never(), Some(Some(Ok(None))))
+    })
+    .await;
+    backends.iter().for_each(|&pid| send(pid as u32, Signal::SIGCONT));
 }
