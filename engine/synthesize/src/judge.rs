@@ -51,7 +51,7 @@ pub fn best(
     let mut leader: Option<(usize, Built)> = None;
     let mut tries = vec![0; candidates.len()];
     let mut programs_left = effort.programs;
-    let mut errors = Errors::default();
+    let mut errors = Errors { candidates: &candidates, seen: Vec::new() };
     while !effort.is_over() {
         let cost = |index: usize, split: u32| {
             let transfers = candidates[index].schedule.transfers.len();
@@ -175,25 +175,31 @@ impl Incumbent {
 }
 
 /// How far the guesses have been from the simulator: by candidate, pairing and protocol.
-#[derive(Default)]
-struct Errors(Vec<(usize, (bool, Protocol), f64)>);
+struct Errors<'a> {
+    candidates: &'a [Candidate],
+    seen: Vec<(usize, (bool, Protocol), f64)>,
+}
 
-impl Errors {
+impl Errors<'_> {
     fn note(
         &mut self,
         candidate: usize,
         Setting { options, guess_us, .. }: &Setting,
         time_us: f64,
     ) {
-        self.0.push((candidate, (options.paired, options.protocol), time_us / guess_us));
+        self.seen.push((candidate, (options.paired, options.protocol), time_us / guess_us));
     }
 
-    /// An untried candidate is credited with the least error of any other.
+    /// An untried candidate is credited with the least error of any other. But that another
+    /// method's guess was too low says nothing about its own.
     fn corrected_us(&self, candidate: usize, Setting { options, guess_us, .. }: &Setting) -> f64 {
         let alike =
-            self.0.iter().filter(|(_, style, _)| *style == (options.paired, options.protocol));
+            self.seen.iter().filter(|(_, style, _)| *style == (options.paired, options.protocol));
         let own = alike.clone().rfind(|(tried, ..)| *tried == candidate).map(|&(.., error)| error);
-        guess_us * own.or(alike.map(|&(.., error)| error).reduce(f64::min)).unwrap_or(1.0)
+        let is_kin =
+            |tried: usize| self.candidates[tried].method == self.candidates[candidate].method;
+        let others = alike.filter(|&&(tried, _, error)| is_kin(tried) || error < 1.0);
+        guess_us * own.or(others.map(|&(.., error)| error).reduce(f64::min)).unwrap_or(1.0)
     }
 }
 

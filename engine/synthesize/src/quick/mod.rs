@@ -37,7 +37,6 @@ const MOST_COMPILED: usize = 1 << 23;
 /// Schedules for the goal's request, from every method or `only` one.
 pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candidate> {
     let (topology, collective) = (&goal.request.topology, &goal.request.collective);
-    let allowed = |method: &str| only.is_none_or(|only| only == method);
     if topology.gpus() == 1 {
         let schedule =
             Schedule { collective: collective.clone(), chunks: 1, transfers: Vec::new() };
@@ -45,43 +44,20 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
         return vec![goal.candidate(schedule, named.unwrap_or("all-pairs"))];
     }
 
+    let classics = families(goal, only, effort);
     let by_paths = paths::has_one_receiver_per_chunk(collective);
-    let families = [
-        ("all-pairs", vec![Family::AllPairs]),
-        ("doubling", Vec::from_iter(Family::doubling(topology))),
-        ("hierarchical", Family::hierarchies(topology, collective.kind())),
-        ("ring", Vec::from_iter(Family::ring(topology))),
-    ];
-    let families = families.into_iter().filter(|(method, _)| allowed(method));
-    let fitted = families.flat_map(|(method, forms)| {
-        // Hierarchies are as large as the least packing of trees, and on large clusters better.
-        let at_any_size = only.is_some() || (method == "hierarchical" && !by_paths);
-        let most_transfers = if at_any_size { MOST_COMPILED } else { effort.transfers };
-        let schedule = move |form: Family| form.schedule(topology, collective, most_transfers);
-        forms.into_iter().filter_map(schedule).map(move |schedule| goal.candidate(schedule, method))
-    });
-    let classics: Vec<_> = fitted.collect();
-
     let method = if by_paths { "flow" } else { "trees" };
-    if !allowed(method) {
+    if only.is_some_and(|only| only != method) {
         return classics;
     }
-    // Beside a family at the bound, only the first packing can win: by its fewer hops.
-    let is_at_bound = |family: &&Candidate| {
-        let keeps_up = |setting: &Setting| setting.guess_us <= KEEPS_UP * family.guess_us();
-        !effort.could_save(goal.limit.time_us, family.guess_us())
-            && tune::settings(goal.request, family, effort).iter().any(keeps_up)
+    // Beside a family at the bound, a packing can win only by fewer hops, and the first has the
+    // fewest. But below two hops for each pass over the data it is all-pairs, which is a family too.
+    let passes = if collective.kind() == Kind::Allreduce { 2 } else { 1 };
+    let effort = &match fewest_hops_at_bound(goal, &classics, effort) {
+        Some(hops) if hops <= 2 * passes => return classics,
+        Some(_) => Effort { work: 0, ..*effort },
+        None => Effort { ..*effort },
     };
-    // The guess holds only where tiles pipeline freely, and never for a chain from one root.
-    let guess_holds = goal.request.runtime == Runtime::Agent && !collective.kind().has_root();
-    let settled = classics.iter().filter(|_| guess_holds && effort.deadline.is_none());
-    let mut settled = settled.sorted_by_key(|family| family.traffic.steps());
-    let hops = settled.find(is_at_bound).map(|family| family.traffic.steps());
-    // Only all-pairs, which is a family too, has fewer hops than two each way.
-    if hops.is_some_and(|hops| hops <= if collective.kind() == Kind::Allreduce { 4 } else { 2 }) {
-        return classics;
-    }
-    let effort = &Effort { work: if hops.is_some() { 0 } else { effort.work }, ..*effort };
     let thinned = Overlay::thinned(topology);
     let mut found = pack(Packing { goal, overlay: &thinned, effort, method }, by_paths);
     let few_routes =
@@ -96,6 +72,44 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
     found.retain(|packed| classics.iter().all(|family| !family.traffic.is_like(&packed.traffic)));
     found.extend(classics);
     found
+}
+
+fn families(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candidate> {
+    let (topology, collective) = (&goal.request.topology, &goal.request.collective);
+    let families = [
+        ("all-pairs", vec![Family::AllPairs]),
+        ("doubling", Vec::from_iter(Family::doubling(topology))),
+        ("hierarchical", Family::hierarchies(topology, collective.kind())),
+        ("ring", Vec::from_iter(Family::ring(topology))),
+    ];
+    let allowed =
+        families.into_iter().filter(|(method, _)| only.is_none_or(|only| only == *method));
+    let fitted = allowed.flat_map(|(method, forms)| {
+        // A hierarchy is no larger than the least packing of trees, which is always built.
+        let at_any_size = only.is_some()
+            || (method == "hierarchical" && !paths::has_one_receiver_per_chunk(collective));
+        let most_transfers = if at_any_size { MOST_COMPILED } else { effort.transfers };
+        let schedule = move |form: Family| form.schedule(topology, collective, most_transfers);
+        forms.into_iter().filter_map(schedule).map(move |schedule| goal.candidate(schedule, method))
+    });
+    fitted.collect()
+}
+
+/// Of the families that are sure enough to reach the bound. The deep stage takes none for that.
+fn fewest_hops_at_bound(goal: &Goal, families: &[Candidate], effort: &Effort) -> Option<u32> {
+    // The guess holds only where tiles pipeline freely, and never for a chain from one root.
+    let guess_holds =
+        goal.request.runtime == Runtime::Agent && !goal.request.collective.kind().has_root();
+    if !guess_holds || effort.deadline.is_some() {
+        return None;
+    }
+    let is_at_bound = |family: &&Candidate| {
+        let keeps_up = |setting: &Setting| setting.guess_us <= KEEPS_UP * family.guess_us();
+        !effort.could_save(goal.limit.time_us, family.guess_us())
+            && tune::settings(goal.request, family, effort).iter().any(keeps_up)
+    };
+    let mut by_hops = families.iter().sorted_by_key(|family| family.traffic.steps());
+    by_hops.find(is_at_bound).map(|family| family.traffic.steps())
 }
 
 fn pack(packing: Packing, by_paths: bool) -> Vec<Candidate> {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use collsynth_compile::compile;
-use collsynth_formats::topology::{Options, named_with};
+use collsynth_formats::topology::{Options, named_with, parse_bandwidth};
 use collsynth_model::{Kind, Plan, Request, Runtime, Topology};
-use collsynth_synthesize::{deep, quick};
+use collsynth_synthesize::{deep, each_quick_method, quick};
 use fastrand::Rng;
 
 use crate::{GIB, cluster, prediction, random, request, share_by_links};
@@ -145,6 +145,23 @@ fn no_classic_family_is_much_faster_than_the_portfolio() {
             assert_eq!(classic.method, method);
             assert!(best_us <= classic.predicted_us * 1.05, "{method} at {size}");
         }
+    }
+}
+
+#[test]
+fn one_methods_bad_guess_does_not_keep_the_others_from_being_tried() {
+    let options = Options {
+        nodes: Some(9),
+        nic_bandwidth: Some(parse_bandwidth("800Gb/s").unwrap()),
+        ..Options::default()
+    };
+    let fast_nics = named_with("full:8", &options).unwrap().topology;
+    let small = request(&cluster("dgx-h100", 4), Kind::ReduceScatter, 1 << 20);
+    for request in
+        [request(&fast_nics, Kind::Allreduce, GIB), Request { runtime: Runtime::Msccl, ..small }]
+    {
+        let best_us = quick(&request).unwrap().predicted_us;
+        assert!(each_quick_method(&request).all(|plan| best_us <= 1.05 * plan.predicted_us));
     }
 }
 
