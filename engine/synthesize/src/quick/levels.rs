@@ -85,9 +85,9 @@ impl Levels {
         let mut parents = vec![root as u32; self.order.len()];
         for (place, &gpu) in self.order.iter().enumerate() {
             for (stride, level) in self.strides() {
-                let [own, roots] = [place, start].map(|place| place / stride % level.width);
-                if own != roots {
-                    let parent = place - own * stride + level.parent(own, roots) * stride;
+                let [own, of_root] = [place, start].map(|place| place / stride % level.width);
+                if own != of_root {
+                    let parent = place - own * stride + level.parent(own, of_root) * stride;
                     parents[gpu] = self.order[parent] as u32;
                     break;
                 }

@@ -53,11 +53,12 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
     // Beside a family at the bound, a packing can win only by fewer hops, and the first has the
     // fewest. But below two hops for each pass over the data it is all-pairs, which is a family too.
     let passes = if collective.kind() == Kind::Allreduce { 2 } else { 1 };
-    let effort = &match fewest_hops_at_bound(goal, &classics, effort) {
+    let work = match fewest_hops_at_bound(goal, &classics, effort) {
         Some(hops) if hops <= 2 * passes => return classics,
-        Some(_) => Effort { work: 0, ..*effort },
-        None => Effort { ..*effort },
+        Some(_) => 0,
+        None => effort.work,
     };
+    let effort = &Effort { work, ..*effort };
     let thinned = Overlay::thinned(topology);
     let mut found = pack(Packing { goal, overlay: &thinned, effort, method }, by_paths);
     let few_routes =
@@ -76,21 +77,21 @@ pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candi
 
 fn families(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candidate> {
     let (topology, collective) = (&goal.request.topology, &goal.request.collective);
-    let families = [
-        ("all-pairs", vec![Family::AllPairs]),
-        ("doubling", Vec::from_iter(Family::doubling(topology))),
-        ("hierarchical", Family::hierarchies(topology, collective.kind())),
-        ("ring", Vec::from_iter(Family::ring(topology))),
+    let families: [(_, &dyn Fn() -> Vec<Family>); 4] = [
+        ("all-pairs", &|| vec![Family::AllPairs]),
+        ("doubling", &|| Vec::from_iter(Family::doubling(topology))),
+        ("hierarchical", &|| Family::hierarchies(topology, collective.kind())),
+        ("ring", &|| Vec::from_iter(Family::ring(topology))),
     ];
     let allowed =
         families.into_iter().filter(|(method, _)| only.is_none_or(|only| only == *method));
-    let fitted = allowed.flat_map(|(method, forms)| {
+    let fitted = allowed.flat_map(|(method, fit)| {
         // A hierarchy is no larger than the least packing of trees, which is always built.
         let at_any_size = only.is_some()
             || (method == "hierarchical" && !paths::has_one_receiver_per_chunk(collective));
         let most_transfers = if at_any_size { MOST_COMPILED } else { effort.transfers };
         let schedule = move |form: Family| form.schedule(topology, collective, most_transfers);
-        forms.into_iter().filter_map(schedule).map(move |schedule| goal.candidate(schedule, method))
+        fit().into_iter().filter_map(schedule).map(move |schedule| goal.candidate(schedule, method))
     });
     fitted.collect()
 }
