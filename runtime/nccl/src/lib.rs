@@ -1,0 +1,1 @@
+//! The library that answers to NCCL's names inside a job.
