@@ -148,7 +148,7 @@ class Client:
         ranks: Sequence[tuple[str, int]],
         group_sets: Sequence[GroupSet],
         *,
-        runtime: str = "torch",
+        runtime: str = "agent",
         prefer_plans: bool = False,
         lifetime: float | None = None,
         deadline: float = 30,

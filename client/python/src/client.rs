@@ -1,16 +1,12 @@
 //! The gRPC client. Answers cross to Python as JSON, which `collsynth/client.py` gives types.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use collsynth_client::{Client, ConnectOptions, Error, v1};
 use collsynth_model::{Collective, Kind, Request, Runtime};
-use collsynth_proto::describe::kind_name;
-use collsynth_proto::job::{parts_of, used_plan};
-use collsynth_proto::{WireEnum, code_name, decode_plan, encode_plan, objects};
-use collsynth_renumber::renumbered;
+use collsynth_proto::{WireEnum, code_name, objects};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use pyo3::prelude::*;
@@ -24,8 +20,6 @@ const SIGNAL_POLL: Duration = Duration::from_millis(100);
 
 /// A collective, its root, the least and the most size.
 type Need = (String, u32, u64, u64);
-/// A need, and its plan's file unless the group uses NCCL.
-type Binding = (&'static str, u32, u64, u64, Option<(String, Vec<u8>)>);
 
 #[pyclass(frozen)]
 pub struct Connection {
@@ -153,33 +147,6 @@ impl Connection {
 
     fn end_job(&self, py: Python, id: &str) -> PyResult<()> {
         wait(py, &self.threads, self.client.end_job(id)).map(drop)
-    }
-
-    /// What an agent would stage for the group of these ranks.
-    fn group_plans(&self, py: Python, id: &str, ranks: Vec<u32>) -> PyResult<Vec<Binding>> {
-        let v1::Job { spec, mut bindings, .. } = wait(py, &self.threads, self.client.job(id))?;
-        let spec = spec.unwrap_or_default();
-        if spec.runtime != Runtime::Torch.to_wire() {
-            return Err(bad_value(format!(
-                "the plans of job {id} are not priced for the runtime torch"
-            )));
-        }
-        // The order in which agents stage them, since ranks may get their plans either way.
-        bindings.sort_by_key(|binding| parts_of(&spec, binding).map(|(set, ..)| &set.name));
-        let (mut found, mut files) = (Vec::new(), HashMap::new());
-        for binding in &bindings {
-            let own = parts_of(&spec, binding).filter(|(_, group, _)| group.ranks == ranks);
-            let Some((.., need)) = own else { continue };
-            let key = used_plan(binding);
-            if let Some(key @ (id, new_rank)) = key.filter(|key| !files.contains_key(key)) {
-                let plan = decode_plan(&self.fetch(py, id)?).map_err(bad_value)?;
-                let new_rank: Vec<_> = new_rank.iter().map(|&rank| rank as usize).collect();
-                files.insert(key, encode_plan(&renumbered(plan, &new_rank).map_err(bad_value)?));
-            }
-            let file = key.map(|key| (key.0.to_owned(), files[&key].clone()));
-            found.push((kind_name(need.kind), need.root, binding.min_size, binding.max_size, file));
-        }
-        Ok(found)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use collsynth_bound::Limit;
 use collsynth_formats::msccl_xml::{ExportOptions, export};
-use collsynth_model::{Program, Request, Runtime};
+use collsynth_model::{Program, Request};
 use collsynth_proto::encode_plan;
 use collsynth_simulate::simulate;
 use collsynth_verify::{Verified, verify};
@@ -17,9 +17,6 @@ pub struct Compiled(pub Verified<Program>);
 impl Compiled {
     pub fn request(&self, machine: &Machine, size: u64, runtime: &str) -> PyResult<Request> {
         let runtime = runtime.parse().map_err(bad_value)?;
-        if runtime == Runtime::Torch {
-            return Err(bad_value("PyTorch runs schedules, and a program has none"));
-        }
         let request =
             Request::new(machine.0.clone(), self.0.collective.clone(), size).map_err(bad_value)?;
         Ok(Request { in_place: self.0.in_place, runtime, ..request })

@@ -6,7 +6,6 @@ mod client;
 mod compiled;
 mod definition;
 mod reference;
-mod rounds;
 mod topology;
 mod tracer;
 
@@ -40,7 +39,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<client::Watch>()?;
     module.add_class::<compiled::Compiled>()?;
     module.add_class::<reference::Ref>()?;
-    module.add_class::<rounds::RankRounds>()?;
     module.add_class::<topology::Machine>()?;
     module.add_class::<tracer::Tracer>()?;
     module.add_function(wrap_pyfunction!(topology::parse_size, module)?)
