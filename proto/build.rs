@@ -10,7 +10,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     compiler.open_files(FILES.map(|name| format!("collsynth/v1/{name}.proto")))?;
     let out_dir = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out_dir.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
+    let has_grpc = cfg!(feature = "grpc");
     tonic_prost_build::configure()
+        .build_client(has_grpc)
+        .build_server(has_grpc)
         .bytes(".collsynth.v1.FetchPlanResponse.data")
         .enum_attribute(".", "#[non_exhaustive]")
         .compile_fds(compiler.file_descriptor_set())?;

@@ -14,11 +14,11 @@ pub use file::{PlanFileError, decode_plan, encode_plan, is_plan_file};
 /// The messages and services of `collsynth.v1`.
 #[allow(clippy::doc_lazy_continuation, reason = "prost drops the indent of a list's lines")]
 pub mod v1 {
-    tonic::include_proto!("collsynth.v1");
+    include!(concat!(env!("OUT_DIR"), "/collsynth.v1.rs"));
 }
 
 /// What gRPC reflection serves.
-pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// Whether work on the entry is queued or running.
 pub fn is_in_progress(entry: &v1::Entry) -> bool {
@@ -26,6 +26,7 @@ pub fn is_in_progress(entry: &v1::Entry) -> bool {
 }
 
 /// As gRPC spells it, such as `NOT_FOUND`.
+#[cfg(feature = "grpc")]
 pub fn code_name(code: tonic::Code) -> String {
     heck::ToShoutySnakeCase::to_shouty_snake_case(&*format!("{code:?}"))
 }
