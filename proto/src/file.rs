@@ -134,7 +134,9 @@ impl TryFrom<v1::Layout> for Layout {
 
     fn try_from(message: v1::Layout) -> Result<Self, Invalid> {
         let v1::Layout { stages, paired, lanes, copy_blocks, max_count } = message;
-        if [stages, lanes, copy_blocks, max_count].iter().any(|count| !(1..=1024).contains(count)) {
+        // With no blocks for copies, the other blocks make them.
+        let counts = [stages, lanes, copy_blocks.max(1), max_count];
+        if counts.iter().any(|count| !(1..=1024).contains(count)) {
             return Err(Invalid("a figure of its layout is not from 1 to 1024".into()));
         }
         Ok(Self { stages, paired, lanes, copy_blocks, max_count })

@@ -152,6 +152,7 @@ impl Proof {
             "keeps_input": all(|properties| properties.keeps_input),
             "same_sum_order": all(|properties| properties.same_sum_order),
             "survives_splitting": all(|properties| properties.survives_splitting),
+            "either_placement": all(|properties| properties.either_placement),
             "warnings": self.warnings,
         })
     }

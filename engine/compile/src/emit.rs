@@ -41,9 +41,12 @@ pub fn emit(
         let messages = turns.iter().map(|&(_, index)| &messages[index as usize]);
         let (mut blocks, block_of) =
             assign_blocks(messages.clone().map(end_of).collect(), options.paired);
-        let first_copier = blocks.len();
-        blocks.resize(first_copier + options.copy_blocks as usize, Block::default());
-        let memory = Memory::of(&outline.collective, outline.chunks, outline.in_place, rank);
+        let copiers = match options.copy_blocks as usize {
+            0 => 0..blocks.len().max(1),
+            count => blocks.len()..blocks.len() + count,
+        };
+        blocks.resize(copiers.end, Block::default());
+        let memory = Memory::of(&outline.collective, outline.chunks, options.may_alias(), rank);
         let mut writer = Writer::new(blocks, memory, placed.scratch_chunks);
         for message in messages {
             let &Move { source, destination, operand, count, .. } = message;
@@ -56,8 +59,8 @@ pub fn emit(
             let step = Step { op, source, destination, count, after: None };
             writer.append_or_fuse(block_of[&end], step);
         }
-        let share = placed.copies.len().div_ceil(options.copy_blocks as usize).max(1);
-        for (copier, copies) in (first_copier..).zip(placed.copies.chunks(share)) {
+        let share = placed.copies.len().div_ceil(copiers.len()).max(1);
+        for (copier, copies) in copiers.zip(placed.copies.chunks(share)) {
             merged_copies(copies, options.max_count)
                 .into_iter()
                 .for_each(|copy| writer.append(copier, copy));

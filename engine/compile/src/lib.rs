@@ -36,6 +36,8 @@ pub const MAX_BUFFER_CHUNKS: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
     pub in_place: bool,
+    /// Makes an out-of-place program that any of its ranks may also run in place.
+    pub either_placement: bool,
     pub protocol: Protocol,
     pub tile_bytes: u32,
     /// Runs of steps that get blocks of their own, so that one run can start on the next tile
@@ -47,7 +49,7 @@ pub struct Options {
     pub lanes: u32,
     /// The pieces that each of the schedule's chunks is cut into, so that it can use more lanes.
     pub split: u32,
-    /// The most blocks that copy within a rank.
+    /// The most blocks that only copy within a rank. With none, the other blocks copy last.
     pub copy_blocks: u32,
     /// The most chunks in one message.
     pub max_count: u32,
@@ -64,6 +66,7 @@ impl Options {
         let (in_place, protocol, tile_bytes, split) = (false, Protocol::Simple, 128 << 10, 1);
         Self {
             in_place,
+            either_placement: false,
             protocol,
             tile_bytes,
             stages,
@@ -73,6 +76,11 @@ impl Options {
             copy_blocks,
             max_count,
         }
+    }
+
+    /// Whether an output may be the same memory as an input.
+    fn may_alias(&self) -> bool {
+        self.in_place || self.either_placement
     }
 
     pub fn layout(&self) -> Layout {
@@ -106,7 +114,7 @@ pub fn compile(
     let schedule = &*split(schedule, options.split);
     check(schedule, topology)?;
     let pipeline = Traffic::of(schedule, topology).pipeline(options.stages);
-    let placed = place::place(schedule, topology, options.in_place)?;
+    let placed = place::place(schedule, topology, options)?;
     let messages = merge::merge(placed.moves, &pipeline, options);
     let mut program = Program {
         collective: schedule.collective.clone(),

@@ -7,8 +7,8 @@
 use collsynth_model::{Arrival, Buffer, Rank, Schedule, Slot, Topology, Transfer};
 use rustc_hash::FxHashMap;
 
-use crate::CompileError;
 use crate::memory::Memory;
+use crate::{CompileError, Options};
 
 /// Scratch grows to this many times the buffer before slots are reused. Reuse costs waits.
 const SCRATCH_BEFORE_REUSE: usize = 2;
@@ -67,7 +67,7 @@ struct Value {
 pub fn place(
     schedule: &Schedule,
     topology: &Topology,
-    in_place: bool,
+    options: &Options,
 ) -> Result<Placed, CompileError> {
     let transfers = &schedule.transfers;
     let mut touching = vec![Vec::new(); topology.gpus()];
@@ -93,7 +93,7 @@ pub fn place(
     let mut placed = Placed { moves: transfers.iter().map(unplaced).collect(), ranks: Vec::new() };
     for (rank, mut events) in touching.into_iter().enumerate() {
         events.sort_unstable();
-        let mut holder = Holder::new(schedule, rank, in_place);
+        let mut holder = Holder::new(schedule, rank, options.may_alias());
         let mut touched = Vec::with_capacity(events.len());
         for &(_, receives, index) in &events {
             let transfer = transfers[index as usize];
@@ -115,8 +115,10 @@ pub fn place(
             }
         }
         let copies = outputs.into_iter().map(|(value, home)| (holder.values[value].slot, home));
-        let elsewhere =
-            |&(slot, home): &(Slot, Slot)| holder.memory.locate(slot) != holder.memory.locate(home);
+        let elsewhere = |&(slot, home): &(Slot, Slot)| match options.in_place {
+            true => holder.memory.locate(slot) != holder.memory.locate(home),
+            false => slot != home,
+        };
         placed
             .ranks
             .push(PlacedRank { scratch_chunks, copies: copies.filter(elsewhere).collect() });

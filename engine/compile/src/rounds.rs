@@ -20,7 +20,8 @@ pub fn compile_rounds(schedule: &Schedule, topology: &Topology) -> Result<Rounds
     let in_place =
         matches!(schedule.collective.kind(), Kind::Allreduce | Kind::Broadcast | Kind::Reduce);
     check(schedule, topology)?;
-    let placed = place::place(schedule, topology, in_place)?;
+    let placed =
+        place::place(schedule, topology, &crate::Options { in_place, ..Default::default() })?;
     let chunks = schedule.chunks;
     let piece = |index: u32| Pieces { first: index % chunks, count: 1 };
     let pieces = schedule.transfers.iter().map(|transfer| piece(transfer.chunk));

@@ -69,8 +69,11 @@ impl Writer {
         self.memory.span(step.source, if step.op.reads_source() { step.count } else { 0 })
     }
 
+    /// A copy of chunks onto themselves only reads.
     fn writes(&self, step: &Step) -> Range<usize> {
-        let count = if step.op.writes_destination() { step.count } else { 0 };
+        let is_idle = step.op == Op::Copy
+            && self.memory.locate(step.source) == self.memory.locate(step.destination);
+        let count = if step.op.writes_destination() && !is_idle { step.count } else { 0 };
         self.memory.span(step.destination, count)
     }
 

@@ -44,6 +44,7 @@ mod fault;
 mod graph;
 mod limits;
 mod memory;
+mod placements;
 mod races;
 mod rounds;
 mod shape;
@@ -72,6 +73,10 @@ pub struct Properties {
     pub survives_splitting: bool,
     /// There is no race even if messages carry data but no ordering, as they do without a fence.
     pub ordered_within_ranks: bool,
+    /// The program is out of place, and all that is proved of it still holds when any of its ranks
+    /// pass buffers that overlap as they would in place. The outputs are then the same, bit for
+    /// bit. The runtime must skip a copy of a chunk onto itself.
+    pub either_placement: bool,
 }
 
 /// A program, or something that holds one, that [`verify`] has accepted.
@@ -109,7 +114,7 @@ pub fn verify<T: AsRef<Program>>(value: T) -> Result<Verified<T>, Fault> {
 /// the wrong value that it leads to.
 fn prove(program: &Program) -> Result<Properties, Fault> {
     shape::check_header(program)?;
-    let memories = Memories::new(program)?;
+    let memories = Memories::new(program, program.in_place)?;
     shape::check_steps(program, &memories)?;
     let graph = Graph::new(program)?;
     let depth = program.protocol.fifo_depth();
@@ -124,5 +129,13 @@ fn prove(program: &Program) -> Result<Properties, Fault> {
     // One message per chunk is the worst split: its order also serves every coarser one.
     let survives_splitting = !any_step(|step| step.op.sends() && step.count > 1)
         || deadlock::find_order(&graph, depth, Messages::OnePerChunk).is_ok();
-    Ok(Properties { keeps_input, same_sum_order, survives_splitting, ordered_within_ranks })
+    let either_placement =
+        !program.in_place && placements::any_mix_is_right(program, &graph, &memories, &order);
+    Ok(Properties {
+        keeps_input,
+        same_sum_order,
+        survives_splitting,
+        ordered_within_ranks,
+        either_placement,
+    })
 }

@@ -25,9 +25,9 @@ pub struct Memories {
 }
 
 impl Memories {
-    pub fn new(program: &Program) -> Result<Self, Fault> {
+    pub fn new(program: &Program, in_place: bool) -> Result<Self, Fault> {
         let (input, output) = (program.length(0, Buffer::Input), program.length(0, Buffer::Output));
-        let shared = if program.in_place { input.max(output) } else { input + output };
+        let shared = if in_place { input.max(output) } else { input + output };
         let cells = program.ranks.iter().map(|rank| shared + u64::from(rank.scratch_chunks));
         limits::CHUNKS.check(cells.fold(0, u64::saturating_add))?;
 
@@ -35,7 +35,7 @@ impl Memories {
         let chunks = program.chunks as usize;
         let memory = |rank: Rank| {
             let (input_part, output_part) = program.collective.in_place_starts(rank);
-            let (input_at, output_at) = match program.in_place {
+            let (input_at, output_at) = match in_place {
                 true => (input_part * chunks, output_part * chunks),
                 false => (0, input),
             };

@@ -57,6 +57,7 @@ pub fn verify_rounds(rounds: Rounds) -> Result<Verified<Rounds>, RoundsFault> {
         }
     }
     let properties = Properties {
+        either_placement: false,
         keeps_input: true,
         same_sum_order: machine.check_outputs()?,
         survives_splitting: true,
@@ -80,7 +81,7 @@ fn memories(rounds: &Rounds) -> Result<Memories, RoundsFault> {
     crate::shape::check_header(&header)?;
     match ranks.iter().position(|rank| rank.rounds.len() != ranks[0].rounds.len()) {
         Some(rank) => Err(RoundsFault::Uneven(rank)),
-        None => Ok(Memories::new(&header)?),
+        None => Ok(Memories::new(&header, *in_place)?),
     }
 }
 

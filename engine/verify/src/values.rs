@@ -20,8 +20,8 @@ struct Value {
 
 impl Value {
     const UNWRITTEN: Value = Value { chunk: u32::MAX, sum: 0 };
-    /// A sum of different chunks, which is a fault only if it reaches an output, or what a read of
-    /// an unwritten cell gives.
+    /// A sum of different chunks, which is a fault only if it reaches an output. Also what a read
+    /// of an unwritten cell gives, and a message that depends on its sender's placement.
     const MIXED: Value = Value { chunk: u32::MAX - 1, sum: 0 };
 }
 
@@ -32,21 +32,32 @@ pub fn check(
     memories: &Memories,
     order: &[StepId],
 ) -> Result<bool, Fault> {
-    let mut machine = Machine {
-        program,
-        graph,
-        memories,
-        order,
-        cells: (0..memories.ranks.len()).map(|rank| first_cells(program, memories, rank)).collect(),
-        connections: vec![VecDeque::new(); graph.blocks.len()],
-        sums: Sums::new(program.ranks.len()),
-        first_unwritten: None,
-    };
+    let mut machine = Machine::new(program, graph, [memories], order);
     order.iter().try_for_each(|&step| machine.run(step))?;
     let verdict = machine.check_outputs();
     let Some((place, slot)) = machine.first_unwritten else { return verdict };
     let is_apart = |fault: &Fault| matches!(fault, Fault::WrongOutput { mistake, .. } if *mistake != Mistake::Mixed);
     Err(Fault::Unwritten { place, slot, also: verdict.err().filter(is_apart).map(Box::new) })
+}
+
+/// Whether the outputs are the same whichever of the two placements each rank takes.
+pub fn agree(
+    program: &Program,
+    graph: &Graph,
+    placements: [&Memories; 2],
+    order: &[StepId],
+) -> Result<bool, Fault> {
+    let mut machine = Machine::new(program, graph, placements, order);
+    order.iter().try_for_each(|&step| machine.run(step))?;
+    let Program { collective, chunks, .. } = program;
+    let is_certain = |rank: Rank, index: u32| {
+        let slot = Slot { buffer: Buffer::Output, index };
+        let [first, second] = machine.views.each_ref().map(|view| view.value(rank, slot));
+        let is_unused = collective.output_address(rank, (index / chunks) as usize).is_none();
+        is_unused || (first == second && first != Value::MIXED)
+    };
+    let outputs = 0..program.length(0, Buffer::Output) as u32;
+    Ok((0..collective.ranks()).all(|rank| outputs.clone().all(|index| is_certain(rank, index))))
 }
 
 fn first_cells(program: &Program, memories: &Memories, rank: Rank) -> Vec<Value> {
@@ -63,54 +74,113 @@ fn first_cells(program: &Program, memories: &Memories, rank: Rank) -> Vec<Value>
     cells
 }
 
-struct Machine<'a> {
-    program: &'a Program,
-    graph: &'a Graph<'a>,
+/// What all ranks hold under one placement.
+struct View<'a> {
     memories: &'a Memories,
-    order: &'a [StepId],
     /// The memory of each rank.
     cells: Vec<Vec<Value>>,
+}
+
+impl View<'_> {
+    fn value(&self, rank: Rank, slot: Slot) -> Value {
+        self.cells[rank][self.memories.ranks[rank].cell(slot)]
+    }
+}
+
+/// Runs each step under all its placements, which share the connections.
+struct Machine<'a, const PLACEMENTS: usize> {
+    program: &'a Program,
+    graph: &'a Graph<'a>,
+    order: &'a [StepId],
+    views: [View<'a>; PLACEMENTS],
     /// What each block has sent and its peer has not yet received.
     connections: Vec<VecDeque<Value>>,
     sums: Sums<'a>,
     first_unwritten: Option<(Place, Slot)>,
 }
 
-impl Machine<'_> {
+impl<'a, const PLACEMENTS: usize> Machine<'a, PLACEMENTS> {
+    fn new(
+        program: &'a Program,
+        graph: &'a Graph<'a>,
+        placements: [&'a Memories; PLACEMENTS],
+        order: &'a [StepId],
+    ) -> Self {
+        let ranks = program.ranks.len();
+        let view = |memories| View {
+            memories,
+            cells: (0..ranks).map(|rank| first_cells(program, memories, rank)).collect(),
+        };
+        Self {
+            program,
+            graph,
+            order,
+            views: placements.map(view),
+            connections: vec![VecDeque::new(); graph.blocks.len()],
+            sums: Sums::new(ranks),
+            first_unwritten: None,
+        }
+    }
+
     fn run(&mut self, id: StepId) -> Result<(), Fault> {
         let graph = self.graph;
         let (node, step) = (graph.node_of(id), graph.step(id));
-        let (memory, cells) = (&self.memories.ranks[node.rank], &mut self.cells[node.rank]);
         for offset in 0..step.count {
-            let mut read = |first: Slot| match cells[memory.cell(first) + offset as usize] {
-                Value::UNWRITTEN => {
-                    self.first_unwritten.get_or_insert((graph.place(id), first.plus(offset)));
-                    Value::MIXED
+            let message = step.op.receives().then(|| {
+                self.connections[node.sender as usize].pop_front().expect("the send has run")
+            });
+            let mut result = self.run_chunk(0, id, offset, message)?;
+            for view in 1..PLACEMENTS {
+                if self.run_chunk(view, id, offset, message)? != result {
+                    result = Value::MIXED;
                 }
-                value => value,
-            };
-            let mut value = match step.op {
-                Op::Send | Op::Copy => read(step.source),
-                Op::Reduce => read(step.destination),
-                _ => self.connections[node.sender as usize].pop_front().expect("the send has run"),
-            };
-            if step.op.reads_source() && !matches!(step.op, Op::Send | Op::Copy) {
-                let other = read(step.source);
-                value = match value != Value::MIXED && value.chunk == other.chunk {
-                    true => Value { sum: self.sums.add(value.sum, other.sum)?, ..value },
-                    false => Value::MIXED,
-                };
-            }
-            if step.op.writes_destination() {
-                cells[memory.cell(step.destination) + offset as usize] = value;
             }
             if step.op.sends() {
-                self.connections[graph.block_of[id as usize] as usize].push_back(value);
+                self.connections[graph.block_of[id as usize] as usize].push_back(result);
             }
         }
         Ok(())
     }
 
+    /// Computes and stores one chunk of a step, and returns it.
+    fn run_chunk(
+        &mut self,
+        view: usize,
+        id: StepId,
+        offset: u32,
+        message: Option<Value>,
+    ) -> Result<Value, Fault> {
+        let graph = self.graph;
+        let (rank, step) = (graph.node_of(id).rank, graph.step(id));
+        let View { memories, cells } = &mut self.views[view];
+        let (memory, cells) = (&memories.ranks[rank], &mut cells[rank]);
+        let mut read = |first: Slot| match cells[memory.cell(first) + offset as usize] {
+            Value::UNWRITTEN => {
+                self.first_unwritten.get_or_insert((graph.place(id), first.plus(offset)));
+                Value::MIXED
+            }
+            value => value,
+        };
+        let mut value = match message {
+            Some(message) => message,
+            None if step.op == Op::Reduce => read(step.destination),
+            None => read(step.source),
+        };
+        if step.op.reads_source() && !matches!(step.op, Op::Send | Op::Copy) {
+            let other = read(step.source);
+            value = match value != Value::MIXED && value.chunk == other.chunk {
+                true => Value { sum: self.sums.add(value.sum, other.sum)?, ..value },
+                false => Value::MIXED,
+            };
+        }
+        if step.op.writes_destination() {
+            cells[memory.cell(step.destination) + offset as usize] = value;
+        }
+        Ok(value)
+    }
+}
+
+impl Machine<'_, 1> {
     fn check_outputs(&mut self) -> Result<bool, Fault> {
         let Program { collective, chunks, .. } = self.program;
         let mut first_sums = FxHashMap::default();
@@ -121,7 +191,7 @@ impl Machine<'_> {
                 let wanted = collective.contributors(rank, part);
                 for piece in 0..*chunks {
                     let slot = Slot { buffer: Buffer::Output, index: part as u32 * chunks + piece };
-                    let value = self.cells[rank][self.memories.ranks[rank].cell(slot)];
+                    let value = self.views[0].value(rank, slot);
                     let mistake = match value.chunk == address as u32 * chunks + piece {
                         true => self.sums.compare(value.sum, &wanted)?,
                         false => Some(self.describe_stranger(value)),
@@ -157,7 +227,7 @@ impl Machine<'_> {
     }
 
     fn last_writer(&self, rank: Rank, slot: Slot) -> Option<Place> {
-        let (graph, memory) = (self.graph, &self.memories.ranks[rank]);
+        let (graph, memory) = (self.graph, &self.views[0].memories.ranks[rank]);
         let cell = memory.cell(slot);
         let writes =
             |id| memory.accesses(graph.step(id)).any(|a| a.writes && a.cells.contains(&cell));

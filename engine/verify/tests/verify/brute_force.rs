@@ -20,6 +20,8 @@ struct State {
 struct Explorer<'a> {
     program: &'a Program,
     blocks: Vec<(Rank, &'a Block)>,
+    /// For each rank, whether its input and output share a buffer.
+    in_place: &'a [bool],
     depth: usize,
     /// Whether a step moves its chunks one by one.
     split: bool,
@@ -27,8 +29,14 @@ struct Explorer<'a> {
 
 /// `None` for a wrong program; else whether it is also right with its steps split.
 pub fn judge(program: &Program) -> Option<bool> {
+    judge_mix(program, &vec![program.in_place; program.ranks.len()])
+}
+
+/// As [`judge`], with a placement for each rank.
+pub fn judge_mix(program: &Program, in_place: &[bool]) -> Option<bool> {
     let explore = |depth, split| {
-        Explorer { program, blocks: program.blocks().collect(), depth, split }.explore().is_some()
+        let blocks = program.blocks().collect();
+        Explorer { program, blocks, in_place, depth, split }.explore().is_some()
     };
     let depth = program.protocol.fifo_depth();
     (explore(depth, false) && explore(usize::MAX, true)).then(|| explore(depth, true))
@@ -69,8 +77,8 @@ impl Explorer<'_> {
         let shared =
             |part: usize| (rank, Buffer::Output, part as u32 * self.program.chunks + index);
         (u64::from(index) < self.program.length(rank, buffer)).then(|| match buffer {
-            Buffer::Input if self.program.in_place => shared(input_at),
-            Buffer::Output if self.program.in_place => shared(output_at),
+            Buffer::Input if self.in_place[rank] => shared(input_at),
+            Buffer::Output if self.in_place[rank] => shared(output_at),
             _ => (rank, buffer, index),
         })
     }
@@ -163,7 +171,7 @@ impl Explorer<'_> {
         for rank in 0..collective.ranks() {
             for index in 0..self.program.length(rank, Buffer::Output) as u32 {
                 let part = (index / chunks) as usize;
-                let address = collective.output_address(rank, part)?;
+                let Some(address) = collective.output_address(rank, part) else { continue };
                 let input = |from| collective.input_part(from, address).unwrap() as u32 * chunks;
                 let terms =
                     collective.contributors(rank, part).map(|f| (f, input(f) + index % chunks));

@@ -2,5 +2,6 @@ mod brute_force;
 mod faults;
 mod mutants;
 mod notation;
+mod placements;
 mod programs;
 mod properties;

@@ -49,7 +49,7 @@ fn add_stream(rng: &mut Rng, program: &mut Program, mut rank: usize, mut block: 
     insert(rng, &mut program.ranks[rank].blocks[block].steps, step);
 }
 
-fn mutate(rng: &mut Rng, program: &mut Program) {
+pub fn mutate(rng: &mut Rng, program: &mut Program) {
     let rank = rng.usize(..program.ranks.len());
     let blocks = &mut program.ranks[rank].blocks;
     let (block, other) = (rng.usize(..blocks.len()), rng.usize(..blocks.len()));

@@ -9,7 +9,9 @@ const ALL: Properties = Properties {
     same_sum_order: true,
     survives_splitting: true,
     ordered_within_ranks: true,
+    either_placement: true,
 };
+const ONE_PLACEMENT: Properties = Properties { either_placement: false, ..ALL };
 
 fn properties(program: Program) -> Properties {
     verify(program).unwrap().properties()
@@ -18,13 +20,13 @@ fn properties(program: Program) -> Properties {
 #[test]
 fn a_ring_has_them_all() {
     assert_eq!(properties(ring_allreduce()), ALL);
-    assert_eq!(properties(in_place(ring_allreduce())), ALL);
+    assert_eq!(properties(in_place(ring_allreduce())), ONE_PLACEMENT);
 }
 
 #[test]
 fn one_rank_in_place_needs_no_steps() {
     for kind in Kind::STANDARD {
-        assert_eq!(properties(in_place(program(kind, 1, 2, ""))), ALL);
+        assert_eq!(properties(in_place(program(kind, 1, 2, ""))), ONE_PLACEMENT);
         assert!(verify(program(kind, 1, 2, "")).is_err());
     }
 }
@@ -46,11 +48,10 @@ fn the_order_of_a_sum_is_taken_up_to_commutativity() {
              2 from 0 to 0: s i0; r s0
              2 from 1 to 1: s i0; r o0; {adds}"
         );
-        properties(program(Kind::Allreduce, 3, 1, &text))
+        properties(program(Kind::Allreduce, 3, 1, &text)).same_sum_order
     };
-    assert_eq!(with_last_rank("re s0 o0 after 0.1; re i0 o0"), ALL);
-    let reordered = with_last_rank("re i0 o0; re s0 o0 after 0.1");
-    assert_eq!(reordered, Properties { same_sum_order: false, ..ALL });
+    assert!(with_last_rank("re s0 o0 after 0.1; re i0 o0"));
+    assert!(!with_last_rank("re i0 o0; re s0 o0 after 0.1"));
 }
 
 #[test]
@@ -62,6 +63,9 @@ fn three_chunks_fit_a_connection_only_as_two_messages() {
 #[test]
 fn an_answer_is_ordered_after_its_question_only_through_another_rank() {
     for program in [round_trip(), fused_round_trip()] {
-        assert_eq!(properties(program), Properties { ordered_within_ranks: false, ..ALL });
+        assert_eq!(
+            properties(program),
+            Properties { ordered_within_ranks: false, ..ONE_PLACEMENT }
+        );
     }
 }

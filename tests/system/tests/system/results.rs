@@ -66,13 +66,15 @@ fn a_schedule_verifies_under_any_options_and_as_rounds() {
         let request = random_request(kind, in_place, rng.usize(2..=8), &mut rng);
         let schedule = quick(&request).unwrap().schedule.clone().unwrap();
         for _ in 0..4 {
-            let [stages, lanes, split, copy_blocks, max_count] = [(); 5].map(|()| rng.u32(1..=4));
+            let [stages, lanes, split, max_count] = [(); 4].map(|()| rng.u32(1..=4));
+            let either_placement = !in_place && rng.bool();
             let options = Options {
                 in_place,
                 stages,
                 lanes,
                 split,
-                copy_blocks,
+                either_placement,
+                copy_blocks: rng.u32(0..=4),
                 max_count,
                 paired: rng.bool(),
                 ..Options::default()
@@ -81,6 +83,7 @@ fn a_schedule_verifies_under_any_options_and_as_rounds() {
             let properties =
                 program.unwrap_or_else(|fault| panic!("seed {seed}: {fault}")).properties();
             assert!(properties.keeps_input && properties.same_sum_order, "seed {seed}");
+            assert!(properties.either_placement || !either_placement, "seed {seed}");
         }
         let mut rounds = compile_rounds(&schedule, &request.topology).unwrap();
         verify_rounds(rounds.clone()).unwrap_or_else(|fault| panic!("seed {seed}: {fault}"));
