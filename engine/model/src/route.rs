@@ -149,7 +149,7 @@ impl Paths {
 
 #[cfg(test)]
 mod tests {
-    use crate::{LinkKind, SharedCap, SwitchKind, Topology, Wiring};
+    use crate::{LinkKind, SharedCap, SwitchKind, Topology, TopologyError, Wiring};
 
     /// Two machines of two GPUs, each GPU with a NIC, under two spines.
     fn cluster() -> Wiring {
@@ -190,6 +190,20 @@ mod tests {
         wiring.join(0, nvswitch, 300.0, LinkKind::Nvlink);
         wiring.join(1, nvswitch, 300.0, LinkKind::Nvlink);
         assert_eq!(Topology::new(wiring).unwrap().route(0, 1).unwrap().bandwidth, 300.0);
+    }
+
+    #[test]
+    fn a_pair_without_peer_access_talks_through_a_third_gpu() {
+        let mut wiring = Wiring::with_gpus(3);
+        let switch = wiring.add_switch(SwitchKind::Pcie);
+        (0..3).for_each(|gpu| wiring.join(gpu, switch, 16.0, LinkKind::Pcie));
+        let whole = Topology::new(wiring).unwrap();
+        let line = whole.without_peer_access(&[(2, 0)]).unwrap();
+        assert_eq!(line.hops_from(0), [0, 1, 2].map(Some));
+        assert_eq!(line.hops_from(2), [2, 1, 0].map(Some));
+        let cut_off = TopologyError::Disconnected { from: 0, to: 2 };
+        assert_eq!(line.without_peer_access(&[(1, 2)]), Err(cut_off));
+        assert!(whole.without_peer_access(&[(0, 3)]).is_err());
     }
 
     #[test]

@@ -125,6 +125,16 @@ impl Topology {
         cut_off.map_or(Ok(()), |from| Err(TopologyError::Disconnected { from, to }))
     }
 
+    /// The same machine, on which the two GPUs of each pair cannot send straight to each other.
+    /// Fails if some GPU then cannot reach another, even through the rest.
+    pub fn without_peer_access(&self, pairs: &[(Rank, Rank)]) -> Result<Self, TopologyError> {
+        let mut wiring = self.wiring().clone();
+        wiring.barred.extend(pairs.iter().flat_map(|&(a, b)| [(a, b), (b, a)]));
+        let topology = Self::new(wiring)?;
+        topology.check_connected()?;
+        Ok(topology)
+    }
+
     /// The same machine with GPU `r` called `new_rank[r]`, which must be a permutation.
     pub fn renumbered(&self, new_rank: &[Rank]) -> Self {
         let mut wiring = self.wiring().clone();
