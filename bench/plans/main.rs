@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use collsynth_formats::topology::{self, Options};
 use collsynth_model::{Collective, Plan, Request, parse_size};
 use collsynth_simulate::simulate;
-use collsynth_synthesize::{deep, quick};
+use collsynth_solve::deep;
+use collsynth_synthesize::quick;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!(

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Context;
 use collsynth_model::{Plan, Request, format_size};
 use collsynth_report::{Axis, Plot, Scale, Series, Style};
-use collsynth_synthesize::exact::{Algorithm, Frontier, Optimality, Point, Scope, Task};
+use collsynth_solve::exact::{Algorithm, Frontier, Optimality, Point, Scope, Task};
 use collsynth_verify::Verified;
 use itertools::Itertools;
 use serde_json::json;

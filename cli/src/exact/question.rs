@@ -8,7 +8,7 @@ use collsynth_formats::input::{MAX_FILE_BYTES, read_text};
 use collsynth_formats::msccl_json::{multi_root, read_collective};
 use collsynth_formats::topology::Loaded;
 use collsynth_model::{Collective, Kind, Rank, Request};
-use collsynth_synthesize::exact::{Search, Solver, Task};
+use collsynth_solve::exact::{Search, Solver, Task};
 
 use crate::failure::{Blame, Failure};
 use crate::topology::TopologyArguments;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Context;
 use collsynth_model::{PlanId, format_size, parse_size};
-use collsynth_synthesize::exact::{Algorithm, Instance, Shortest, Verdict};
+use collsynth_solve::exact::{Algorithm, Instance, Shortest, Verdict};
 use itertools::Itertools;
 use serde_json::json;
 

@@ -152,7 +152,7 @@ fn find(request: &Request, budget: Duration, server: &ServerArguments) -> Result
     let first = collsynth_synthesize::quick(request).map_err(blame)?;
     report(&first.method, first.predicted_us);
     let mut better = None;
-    collsynth_synthesize::deep(&first, budget, &mut |plan| {
+    collsynth_solve::deep(&first, budget, &mut |plan| {
         report(&plan.method, plan.predicted_us);
         better = Some(plan);
     });

@@ -5,13 +5,16 @@ use collsynth_compile::Traffic;
 use collsynth_model::{Request, Schedule};
 use collsynth_simulate::least_time_us;
 
+use crate::allowance::Allowance;
+
 /// The most that fewer chunks and hops save: this factor, and this time on top.
 const SIMPLER_SAVES: f64 = 1.02;
 const SIMPLER_SAVES_US: f64 = 50.0;
 
-/// A request, and what no plan for it can beat.
+/// A request, what its plan may take, and what no plan for it can beat.
 pub struct Goal<'a> {
     pub request: &'a Request,
+    pub allowance: Allowance,
     pub limit: Limit,
 }
 
@@ -34,7 +37,11 @@ impl Candidate {
 
 impl<'a> Goal<'a> {
     pub fn new(request: &'a Request) -> Self {
-        Self { request, limit: Limit::of(request) }
+        Self::within(request, Allowance::WHOLE_GPU)
+    }
+
+    pub fn within(request: &'a Request, allowance: Allowance) -> Self {
+        Self { request, allowance, limit: Limit::of(request) }
     }
 
     pub fn candidate(&self, schedule: Schedule, method: &'static str) -> Candidate {

@@ -83,13 +83,13 @@ pub fn best(
             entries.iter().all(|entry| promise(entry) > least)
         };
         if let Some(index) = unopened.pop_if(could_be_next) {
-            let settings = tune::settings(request, &candidates[index], effort);
+            let settings = tune::settings(goal, &candidates[index], effort);
             entries.extend(settings.into_iter().map(|setting| (index, setting)));
             continue;
         }
         let Some(next) = entries.iter().map(promise).position_min_by(f64::total_cmp) else { break };
         let (index, setting) = entries.remove(next);
-        let Some(built) = tune::build(request, &candidates[index], setting.options)? else {
+        let Some(built) = tune::build(goal, &candidates[index], setting.options)? else {
             continue;
         };
         tries[index] += 1;
@@ -106,7 +106,7 @@ pub fn best(
     let Some((index, mut built)) = leader else { return Ok(None) };
     let winner = candidates.swap_remove(index);
     if winner.schedule.transfers.len() <= effort.programs * TRANSFERS_PER_PROGRAM {
-        built = refine(request, &winner, built, effort)?;
+        built = refine(goal, &winner, built, effort)?;
     }
     let Built { options, program, prediction } = built;
     Ok((prediction.time_us < to_beat_us).then(|| Plan {

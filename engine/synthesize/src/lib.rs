@@ -1,28 +1,31 @@
 //! Finds plans. The quick stage always has an answer, and the deep stage improves on it until its
-//! budget ends. `docs/synthesis.md` explains the methods.
+//! budget ends. `docs/synthesis.md` explains the methods. Those that need a solver are in
+//! `collsynth-solve`, so that a job can link this crate.
 //!
 //! Internal to collsynth: this interface may change in any release.
 
+mod allowance;
 mod candidate;
 mod effort;
 mod error;
-pub mod exact;
 mod given;
-mod highs;
+mod job;
 mod judge;
 mod method;
 mod quick;
 mod refine;
-mod sketch;
+pub mod sketch;
 mod stages;
 mod torch;
 mod tune;
 mod waves;
 
+pub use allowance::{JOB_BLOCKS, JOB_FIFO_BYTES, JOB_LL_FIFO_BYTES, JOB_SCRATCH_BYTES};
 pub use error::SynthesisError;
 pub use given::{plan_program, plan_schedule, price_program};
-pub use method::{check_method, methods};
-pub use stages::{deep, each_quick_method, is_finished, quick};
+pub use job::{JobError, Misfit, quick_for_job, refit_for_job};
+pub use method::{EXACT_METHODS, MOST_EXACT_GPUS, check_method, methods};
+pub use stages::{Offer, Solvers, deep_with, each_quick_method, is_finished, quick};
 
 /// Rises whenever the methods or the simulator change, so that cached plans get another search.
 pub const ENGINE_VERSION: u32 = 3;

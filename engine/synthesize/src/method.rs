@@ -3,11 +3,16 @@
 use collsynth_model::{Kind, Request, Sketch};
 
 use crate::sketch::{self, Sketched};
-use crate::{SynthesisError, exact, quick};
+use crate::{SynthesisError, quick};
+
+/// The exact search with all its solvers, with Z3 alone, and with HiGHS alone.
+pub const EXACT_METHODS: [&str; 3] = ["exact", "smt", "milp"];
+/// The exact search keeps a set of ranks in one word.
+pub const MOST_EXACT_GPUS: usize = u64::BITS as usize;
 
 /// The names that `Request::method` may have.
 pub fn methods() -> impl Iterator<Item = &'static str> {
-    quick::METHODS.iter().chain([&sketch::METHOD]).chain(exact::METHODS).copied()
+    quick::METHODS.iter().chain([&sketch::METHOD]).chain(&EXACT_METHODS).copied()
 }
 
 /// Refuses what no method will take, without searching.
@@ -32,7 +37,7 @@ pub fn check_method(request: &Request) -> Result<(), SynthesisError> {
             Some(_) => Ok(()),
             None => Err(SynthesisError::MethodDoesNotFit(name.clone())),
         },
-        Some(name) if names_a_solver(request) && request.topology.gpus() > exact::MAX_GPUS => {
+        Some(name) if names_a_solver(request) && request.topology.gpus() > MOST_EXACT_GPUS => {
             Err(SynthesisError::MethodDoesNotFit(name.clone()))
         }
         _ => Ok(()),

@@ -6,7 +6,7 @@ use collsynth_model::{Protocol, Request};
 use collsynth_simulate::simulate;
 
 use crate::SynthesisError;
-use crate::candidate::Candidate;
+use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
 use crate::tune::{self, Built, LANES, MOST_CHUNKS_PER_STEP, TILES};
 
@@ -42,16 +42,17 @@ const CHANGES: [Change; 14] = [
 ];
 
 pub fn refine(
-    request: &Request,
+    goal: &Goal,
     candidate: &Candidate,
     mut best: Built,
     effort: &Effort,
 ) -> Result<Built, SynthesisError> {
+    let request = goal.request;
     let goes_on = |Built { prediction, .. }: &Built| {
         effort.could_save(prediction.busiest_us, prediction.time_us) && !effort.is_over()
     };
     if goes_on(&best) {
-        tune_tile(request, &mut best)?;
+        tune_tile(goal, &mut best)?;
     }
     let (mut tried, mut work_left) = (vec![best.options], effort.refining);
     let (mut turn, mut fruitless) = (0, 0);
@@ -63,12 +64,12 @@ pub fn refine(
                 && wish.max_count > 0
                 && work(request, candidate, &best, wish) <= work_left
         });
-        let options = wish.and_then(|wish| tune::fitted(request, candidate, wish));
+        let options = wish.and_then(|wish| tune::fitted(goal, candidate, wish));
         let mut built = None;
         if let Some(options) = options.filter(|options| !tried.contains(options)) {
             tried.push(options);
             work_left -= work(request, candidate, &best, &options);
-            built = tune::build(request, candidate, options)?;
+            built = tune::build(goal, candidate, options)?;
         }
         let gains = |new: &Built| {
             new.prediction.time_us < best.prediction.time_us * GAIN && new.fits_scratch()
@@ -80,7 +81,7 @@ pub fn refine(
         }
     }
     if best.options != tried[0] && goes_on(&best) {
-        tune_tile(request, &mut best)?;
+        tune_tile(goal, &mut best)?;
     }
     Ok(best)
 }
@@ -106,7 +107,8 @@ fn work(request: &Request, candidate: &Candidate, near: &Built, options: &Option
 }
 
 /// Halves or doubles the tile for as long as that gains. This needs no compiling.
-fn tune_tile(request: &Request, best: &mut Built) -> Result<(), SynthesisError> {
+fn tune_tile(goal: &Goal, best: &mut Built) -> Result<(), SynthesisError> {
+    let request = goal.request;
     if request.runtime.reads_xml() {
         return Ok(());
     }
@@ -119,6 +121,9 @@ fn tune_tile(request: &Request, best: &mut Built) -> Result<(), SynthesisError> 
     for tiles in [Vec::from_iter(smaller), Vec::from_iter(larger)] {
         for tile_bytes in tiles {
             program.tile_bytes = tile_bytes;
+            if goal.allowance.fitting_tile(program) != Some(tile_bytes) {
+                break;
+            }
             let new = simulate(program, &request.topology, request.size, request.runtime)?;
             if new.time_us >= prediction.time_us * GAIN {
                 break;

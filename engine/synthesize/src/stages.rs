@@ -3,16 +3,16 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use collsynth_model::{Plan, Request};
+use collsynth_model::{Plan, Request, Schedule};
 use collsynth_verify::{Verified, verify};
 
-use crate::candidate::Goal;
+use crate::SynthesisError;
+use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
 use crate::judge::{self, Incumbent};
 use crate::method::{check_method, names_a_solver, sketch_of};
 use crate::quick::{METHODS, candidates as quick_candidates};
 use crate::sketch::{self, Sketched};
-use crate::{SynthesisError, exact};
 
 /// A plan within this factor of its bound is not searched further.
 const FINISHED: f64 = 1.01;
@@ -22,21 +22,29 @@ const FINISHED: f64 = 1.01;
 /// A request that names a solver starts from the plainest plan, which the deep stage replaces
 /// with the solver's.
 pub fn quick(request: &Request) -> Result<Verified<Plan>, SynthesisError> {
-    check_method(request)?;
     let goal = Goal::new(request);
     let effort = if names_a_solver(request) { Effort::LEAST } else { Effort::QUICK };
+    let plan = judge::best(&goal, first_candidates(&goal, &effort)?, &effort, f64::INFINITY)?;
+    judge::prove(plan.ok_or(SynthesisError::BeyondLimits(request.runtime))?)
+}
+
+/// The schedules that the goal's request allows, and that need no solver.
+pub fn first_candidates(goal: &Goal, effort: &Effort) -> Result<Vec<Candidate>, SynthesisError> {
+    let request = goal.request;
+    check_method(request)?;
     let only = request.method.as_deref().filter(|_| !names_a_solver(request));
     let candidates = match &request.sketch {
         Some(sketch) => {
             goal.candidates(Sketched::new(request, sketch)?.greedy(), sketch::GREEDY_METHOD)
         }
-        None => quick_candidates(&goal, only, &effort),
+        None => quick_candidates(goal, only, effort),
     };
-    if let Some(method) = only.filter(|_| candidates.is_empty()) {
-        return Err(SynthesisError::MethodDoesNotFit(method.into()));
+    match only {
+        Some(method) if candidates.is_empty() => {
+            Err(SynthesisError::MethodDoesNotFit(method.into()))
+        }
+        _ => Ok(candidates),
     }
-    let plan = judge::best(&goal, candidates, &effort, f64::INFINITY)?;
-    judge::prove(plan.ok_or(SynthesisError::BeyondLimits(request.runtime))?)
 }
 
 /// The best plan of each quick method that the request leaves open.
@@ -55,8 +63,18 @@ pub fn is_finished(plan: &Plan) -> bool {
         && !plan.is_stand_in()
 }
 
+/// Takes a schedule and the name of its method, and says whether the search is to go on.
+pub type Offer<'a> = dyn FnMut(Schedule, &'static str) -> ControlFlow<()> + 'a;
+
+/// The methods of the deep stage that need a solver. Each ends by its deadline.
+pub struct Solvers {
+    pub sketch: fn(&Sketched, Instant) -> Vec<Schedule>,
+    pub exact: fn(&Request, Instant, &mut Offer),
+}
+
 /// Searches until the budget ends or nothing is left to try, and reports each better plan.
-pub fn deep(
+pub fn deep_with(
+    solvers: &Solvers,
     incumbent: &Verified<Plan>,
     budget: Duration,
     on_better: &mut dyn FnMut(Verified<Plan>),
@@ -110,13 +128,14 @@ pub fn deep(
     {
         // The rest is for compiling, and for the exact search.
         let share = budget.saturating_sub(start.elapsed()) / if only_sketches { 2 } else { 3 };
-        let candidates = goal.candidates(sketched.solve(Instant::now() + share), sketch::METHOD);
+        let schedules = (solvers.sketch)(&sketched, Instant::now() + share);
+        let candidates = goal.candidates(schedules, sketch::METHOD);
         if consider(candidates, &effort).is_break() || only_sketches {
             return;
         }
     }
     let effort = Effort { deadline: effort.deadline, ..Effort::QUICK };
-    exact::improve(request, start + budget, &mut |schedule, method| {
+    (solvers.exact)(request, start + budget, &mut |schedule, method| {
         consider(vec![goal.candidate(schedule, method)], &effort)
     });
 }

@@ -11,20 +11,17 @@ use collsynth_verify::verify;
 use itertools::Itertools;
 
 use crate::SynthesisError;
-use crate::candidate::Candidate;
+use crate::allowance::Allowance;
+use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
 use crate::waves::MOST_SCRATCH;
 
-/// Blocks spin on each other, so all must be resident at once. Every GPU has room for this many.
-const MOST_BLOCKS: usize = 64;
 const STAGES: [u32; 9] = [1, 2, 3, 4, 5, 6, 8, 12, 16];
 pub const LANES: [u32; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 48];
 pub const TILES: [u32; 7] =
     [1 << 20, 512 << 10, 256 << 10, 128 << 10, 64 << 10, 32 << 10, 16 << 10];
 /// Chunks are not split once the schedule would have this many transfers.
 const MOST_SPLIT_TRANSFERS: usize = 400_000;
-/// Bounds the memory of a connection's queue.
-const LARGEST_MESSAGE: f64 = 4_194_304.0;
 /// Below the limit of every runtime, so that any plan can be exported.
 pub const MOST_CHUNKS_PER_STEP: u32 = 64;
 /// Blocks that are nearly as slow as the links leave them idle whenever they wait.
@@ -65,7 +62,7 @@ pub struct Setting {
 }
 
 /// The best setting for each number of stages, pairing and protocol that fits the runtime.
-pub fn settings(request: &Request, candidate: &Candidate, effort: &Effort) -> Vec<Setting> {
+pub fn settings(goal: &Goal, candidate: &Candidate, effort: &Effort) -> Vec<Setting> {
     // Among settings this fast, the plainest is taken: it is the least to compile and to prove.
     let good_enough_us = candidate.link_us * (1.0 + effort.gap);
     let rank = |setting: &Setting| {
@@ -74,7 +71,7 @@ pub fn settings(request: &Request, candidate: &Candidate, effort: &Effort) -> Ve
     let steps = candidate.traffic.steps().max(1);
     let mut settings = Vec::new();
     for stages in STAGES.into_iter().map(|stages| stages.min(steps)).dedup() {
-        let shape = Shape::new(request, candidate, stages);
+        let shape = Shape::new(goal, candidate, stages);
         let widths = LANES.into_iter().map(|lanes| (lanes, shape.pipeline.blocks(lanes)));
         let widths: Vec<_> =
             widths.take_while(|(lanes, blocks)| shape.fits(*lanes, blocks.paired)).collect();
@@ -83,7 +80,8 @@ pub fn settings(request: &Request, candidate: &Candidate, effort: &Effort) -> Ve
         }
         for (paired, protocol) in itertools::iproduct!([false, true], Protocol::SAFE) {
             let outline = Options {
-                in_place: request.in_place,
+                in_place: goal.request.in_place,
+                either_placement: goal.allowance.in_job,
                 protocol,
                 stages,
                 paired,
@@ -103,12 +101,12 @@ pub fn settings(request: &Request, candidate: &Candidate, effort: &Effort) -> Ve
 
 /// `wish`, with the copying blocks and the size of messages that go with it. `None` if it does not
 /// fit the runtime, or is too large to compile.
-pub fn fitted(request: &Request, candidate: &Candidate, wish: Options) -> Option<Options> {
-    let shape = Shape::new(request, candidate, wish.stages);
+pub fn fitted(goal: &Goal, candidate: &Candidate, wish: Options) -> Option<Options> {
+    let shape = Shape::new(goal, candidate, wish.stages);
     let blocks = shape.pipeline.blocks(wish.lanes).count(wish.paired);
     (shape.fits(wish.lanes, blocks) && wish.split <= shape.most_split()).then(|| Options {
         copy_blocks: shape.copy_blocks(&wish, blocks),
-        max_count: wish.max_count.min(shape.most_count(&wish)),
+        max_count: wish.max_count.min(shape.most_count(&wish, blocks)),
         ..wish
     })
 }
@@ -116,18 +114,19 @@ pub fn fitted(request: &Request, candidate: &Candidate, wish: Options) -> Option
 /// A candidate, cut into stages.
 struct Shape<'a> {
     request: &'a Request,
+    allowance: Allowance,
     candidate: &'a Candidate,
     pipeline: Pipeline,
     is_relay: bool,
 }
 
 impl<'a> Shape<'a> {
-    fn new(request: &'a Request, candidate: &'a Candidate, stages: u32) -> Self {
+    fn new(goal: &Goal<'a>, candidate: &'a Candidate, stages: u32) -> Self {
         let pipeline = candidate.traffic.pipeline(stages);
-        Self { request, candidate, is_relay: pipeline.is_relay(), pipeline }
+        let Goal { request, allowance, .. } = *goal;
+        Self { request, allowance, candidate, is_relay: pipeline.is_relay(), pipeline }
     }
 
-    /// Leaves a block for local copies.
     fn fits(&self, lanes: u32, blocks: usize) -> bool {
         let channels: u32 = self
             .pipeline
@@ -135,14 +134,17 @@ impl<'a> Shape<'a> {
             .iter()
             .map(|stage| self.pipeline.lanes(stage.most_chunks, lanes))
             .sum();
-        blocks < MOST_BLOCKS && channels <= self.request.runtime.limits().channels
+        blocks <= self.allowance.talking_blocks()
+            && channels <= self.request.runtime.limits().channels
     }
 
     /// About the chunks that a rank copies within its own memory.
     fn copies(&self) -> u32 {
         let (collective, chunks) = (&self.request.collective, self.candidate.schedule.chunks);
         match (collective.kind(), self.request.in_place) {
-            (Kind::Alltoall, true) => chunks * collective.ranks() as u32,
+            (Kind::Alltoall, in_place) if in_place || self.allowance.in_job => {
+                chunks * collective.ranks() as u32
+            }
             (_, true) => 0,
             (Kind::Allreduce | Kind::ReduceScatter | Kind::Reduce, _) if collective.ranks() > 1 => {
                 0
@@ -156,7 +158,7 @@ impl<'a> Shape<'a> {
         let bandwidth = |protocol| block_bandwidth(&self.request.topology, protocol);
         let slowdown = bandwidth(Protocol::Simple) / bandwidth(options.protocol);
         let wanted = f64::from(self.pipeline.lanes(self.copies(), options.lanes)) / slowdown;
-        (wanted.ceil() as u32).clamp(1, (MOST_BLOCKS - other_blocks) as u32)
+        (wanted.ceil() as u32).max(1).min((self.allowance.blocks - other_blocks) as u32)
     }
 
     fn most_split(&self) -> u32 {
@@ -168,25 +170,30 @@ impl<'a> Shape<'a> {
         self.request.size as f64 / (self.request.collective.parts() as f64 * chunks)
     }
 
+    fn largest_message(&self, options: &Options, blocks: usize) -> f64 {
+        let incoming = if options.paired { blocks } else { blocks.div_ceil(2) };
+        self.allowance.largest_message(options.protocol, incoming) as f64
+    }
+
     /// The most chunks that one message may have.
-    fn most_count(&self, options: &Options) -> u32 {
+    fn most_count(&self, options: &Options, blocks: usize) -> u32 {
         // Two blocks that both send a step in pieces before they receive would deadlock.
         if self.request.runtime.reads_xml() && options.paired {
             return 1;
         }
         let bytes = self.chunk_bytes(options.split).min(options.tile_bytes.into());
-        ((LARGEST_MESSAGE / bytes) as u32).clamp(1, MOST_CHUNKS_PER_STEP)
+        ((self.largest_message(options, blocks) / bytes) as u32).clamp(1, MOST_CHUNKS_PER_STEP)
     }
 
     /// The chunks that one message had best have. XML runtimes have too few steps to be choosy.
-    fn likely_count(&self, options: &Options) -> u32 {
+    fn likely_count(&self, options: &Options, blocks: usize) -> u32 {
         let chunk_bytes = self.chunk_bytes(options.split);
         if self.request.runtime.reads_xml() || chunk_bytes > options.tile_bytes.into() {
-            return self.most_count(options);
+            return self.most_count(options, blocks);
         }
         let bytes_per_us = block_bandwidth(&self.request.topology, options.protocol) * 1e3;
         let bytes = LONGEST_MESSAGE_STEPS * Rough::of(options.protocol).step_us * bytes_per_us;
-        ((bytes / chunk_bytes) as u32).clamp(1, self.most_count(options))
+        ((bytes / chunk_bytes) as u32).clamp(1, self.most_count(options, blocks))
     }
 
     /// Completes `outline` with each split and tile size that is worth trying.
@@ -200,9 +207,13 @@ impl<'a> Shape<'a> {
         let is_new = |&(split, &tile): &(u32, &u32)| {
             tile == TILES[0] || self.chunk_bytes(split) > tile.into()
         };
-        cuts.filter(is_new).map(move |(split, &tile_bytes)| {
+        let largest = self.largest_message(&outline, blocks);
+        let fits = move |&(split, &tile): &(u32, &u32)| {
+            self.chunk_bytes(split).min(tile.into()) <= largest || tile == TILES[TILES.len() - 1]
+        };
+        cuts.filter(is_new).filter(fits).map(move |(split, &tile_bytes)| {
             let options = Options { split, tile_bytes, copy_blocks, ..outline };
-            let options = Options { max_count: self.likely_count(&options), ..options };
+            let options = Options { max_count: self.likely_count(&options, blocks), ..options };
             self.guess(options, blocks + copy_blocks as usize)
         })
     }
@@ -224,7 +235,12 @@ impl<'a> Shape<'a> {
             request.collective.parts() as f64 * f64::from(candidate.schedule.chunks);
 
         let link_us = candidate.link_us * inflation;
-        let mut period_us = link_us.max(per_lane(self.copies(), options.copy_blocks) * copying_us);
+        // Without blocks of their own, copies hold up the others.
+        let (own_blocks_us, shared_blocks_us) = match options.copy_blocks {
+            0 => (0.0, per_lane(self.copies(), blocks.max(1) as u32) * copying_us),
+            copiers => (per_lane(self.copies(), copiers) * copying_us, 0.0),
+        };
+        let mut period_us = link_us.max(own_blocks_us);
         let mut one_tile_us = 0.0;
         for stage in &pipeline.stages {
             let lanes = pipeline.lanes(stage.most_chunks, lanes);
@@ -247,7 +263,7 @@ impl<'a> Shape<'a> {
             let round_trips =
                 (messages(stage.most_chunks) / protocol.fifo_depth() as f64 - 1.0).max(0.0);
             let window_us = round_trips * (2.0 * ends * message_us + 1.5 * flight_us);
-            let block_us = (ends * work_us(stage.most_chunks)).max(window_us);
+            let block_us = (ends * work_us(stage.most_chunks) + shared_blocks_us).max(window_us);
             period_us = period_us.max(BLOCK_HEADROOM * block_us).max(stall_us);
         }
         let filling_us = (one_tile_us - period_us / tiles).max(0.0);
@@ -270,16 +286,20 @@ impl Built {
     }
 }
 
-/// `None` if the program is beyond the runtime's limits.
+/// `None` if the program is beyond the runtime's limits, or the goal's allowance.
 pub fn build(
-    request: &Request,
+    goal: &Goal,
     candidate: &Candidate,
     options: Options,
 ) -> Result<Option<Built>, SynthesisError> {
-    let program = compile(&candidate.schedule, &request.topology, &options)?;
+    let Goal { request, allowance, .. } = goal;
+    let mut program = compile(&candidate.schedule, &request.topology, &options)?;
+    let Some(tile_bytes) = allowance.fitting_tile(&program) else { return Ok(None) };
+    program.tile_bytes = tile_bytes;
+    let options = Options { tile_bytes, ..options };
     let runtime = request.runtime;
     if program.most_steps_in_a_block() > runtime.limits().steps_per_block
-        || program.most_blocks_on_a_rank() > MOST_BLOCKS
+        || program.most_blocks_on_a_rank() > allowance.blocks
         || (runtime.reads_xml() && check_loads(&verify(&program)?, runtime, request.size).is_err())
     {
         return Ok(None);

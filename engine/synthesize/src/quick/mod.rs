@@ -107,7 +107,7 @@ fn fewest_hops_at_bound(goal: &Goal, families: &[Candidate], effort: &Effort) ->
     let is_at_bound = |family: &&Candidate| {
         let keeps_up = |setting: &Setting| setting.guess_us <= KEEPS_UP * family.guess_us();
         !effort.could_save(goal.limit.time_us, family.guess_us())
-            && tune::settings(goal.request, family, effort).iter().any(keeps_up)
+            && tune::settings(goal, family, effort).iter().any(keeps_up)
     };
     let mut by_hops = families.iter().sorted_by_key(|family| family.traffic.steps());
     by_hops.find(is_at_bound).map(|family| family.traffic.steps())

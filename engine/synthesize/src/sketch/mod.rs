@@ -1,23 +1,17 @@
-//! Synthesis under a sketch, in the three stages of TACCL (arXiv 2111.04867): a MILP routes the
-//! chunks, a greedy pass orders them on each link, and a MILP joins them into messages.
+//! What a sketch allows, and greedy schedules that obey it. The MILP stages of `collsynth-solve`
+//! start from these.
 //!
 //! All of it works on one chunk of each set that the sketch's symmetries turn into each other. A
 //! reduce-scatter is an allgather against the direction of the links, played backwards.
 
-mod contiguity;
 mod derive;
 mod greedy;
-mod linear;
-mod ordering;
 mod problem;
-mod routing;
 mod rules;
-
-use std::time::Instant;
 
 use collsynth_model::{Arrival, Kind, Request, Schedule, Sketch, Transfer};
 pub use derive::derive;
-use problem::{Problem, Routes};
+pub use problem::{Chunk, Edge, Hop, Problem, Routes, tree_of};
 pub use rules::Impossible;
 use rules::Rules;
 
@@ -30,10 +24,15 @@ pub const GREEDY_METHOD: &str = "sketch-greedy";
 /// How much dearer each level of a tree looks, from bandwidth alone to latency alone.
 const LEVEL_PENALTIES: [f64; 3] = [0.02, 0.5, 1e6];
 
+/// Routes that need no solver, from those best for bandwidth to those best for latency.
+pub fn greedy_routes(problem: &Problem) -> [Routes; 3] {
+    LEVEL_PENALTIES.map(|penalty| greedy::route(problem, penalty))
+}
+
 /// One problem, or two for an allreduce.
 pub struct Sketched<'a> {
     request: &'a Request,
-    problems: Vec<Problem<'a>>,
+    pub problems: Vec<Problem<'a>>,
 }
 
 impl<'a> Sketched<'a> {
@@ -60,28 +59,8 @@ impl<'a> Sketched<'a> {
         LEVEL_PENALTIES.map(schedule).into()
     }
 
-    /// The schedule of the three stages, and its routes with all of a level in one step. Empty if
-    /// the routing model is too large, or no time is left.
-    pub fn solve(&self, deadline: Instant) -> Vec<Schedule> {
-        let (mut staged, mut all_routes) = (Vec::new(), Vec::new());
-        for (done, problem) in self.problems.iter().enumerate() {
-            let starts = LEVEL_PENALTIES.map(|penalty| greedy::route(problem, penalty));
-            let share = deadline.saturating_duration_since(Instant::now())
-                / (self.problems.len() - done) as u32;
-            let began = Instant::now();
-            let Some(routes) = routing::solve(problem, &starts, share * 2 / 3) else {
-                return Vec::new();
-            };
-            let order = ordering::order(problem, &routes);
-            let steps = contiguity::steps(problem, &order, share.saturating_sub(began.elapsed()));
-            staged.push(problem.transfers(order.iter().map(|send| send.hop).zip(steps)));
-            all_routes.push(routes);
-        }
-        vec![self.joined(staged), self.levelled(&all_routes)]
-    }
-
     /// `routes` has those of each problem.
-    fn levelled(&self, routes: &[Routes]) -> Schedule {
+    pub fn levelled(&self, routes: &[Routes]) -> Schedule {
         let phases = |waves| {
             self.problems
                 .iter()
@@ -95,7 +74,7 @@ impl<'a> Sketched<'a> {
     }
 
     /// Each problem's transfers follow those of the one before.
-    fn joined(&self, phases: impl IntoIterator<Item = Vec<Transfer>>) -> Schedule {
+    pub fn joined(&self, phases: impl IntoIterator<Item = Vec<Transfer>>) -> Schedule {
         let collective = self.request.collective.clone();
         let chunks = self.problems[0].rules.sketch.chunks;
         // An allreduce has one part, of which each rank sums its share.

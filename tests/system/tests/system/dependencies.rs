@@ -25,6 +25,7 @@ fn the_engine_has_no_network_no_database_and_no_async() {
         ("profile", &["model", "simulate"]),
         ("report", &["model", "profile", "simulate"]),
         ("synthesize", &["model", "bound", "compile", "formats", "simulate", "verify"]),
+        ("solve", &["model", "bound", "compile", "formats", "simulate", "synthesize", "verify"]),
     ] {
         for name in linked_into(&format!("collsynth-{part}")) {
             let is_allowed = match name.strip_prefix("collsynth-") {
@@ -47,5 +48,24 @@ fn solvers_and_the_database_stay_out_of_what_does_not_need_them() {
         let linked = linked_into(package);
         assert!(linked.contains("tonic"));
         assert!(barred.iter().all(|&name| !linked.contains(name)), "{package}");
+    }
+}
+
+#[test]
+fn only_solve_brings_a_solver_into_the_engine() {
+    let (solve, synthesize) = (linked_into("collsynth-solve"), linked_into("collsynth-synthesize"));
+    for solver in ["z3", "highs"] {
+        assert!(solve.contains(solver) && !synthesize.contains(solver), "{solver}");
+    }
+}
+
+#[test]
+fn what_is_loaded_into_a_job_has_no_solver_no_async_and_no_command_line() {
+    for package in ["collsynth-runtime", "collsynth-nccl"] {
+        let linked = linked_into(package);
+        assert!(linked.contains("collsynth-verify"), "{package}");
+        for name in ["z3", "highs", "tokio", "tonic", "clap"] {
+            assert!(!linked.contains(name), "{package} depends on {name}");
+        }
     }
 }

@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use collsynth_formats::topology::{MSCCL_UNIT, read_msccl};
 use collsynth_model::{Collective, Kind, Request};
-use collsynth_synthesize::exact::{Instance, Search, Solver, Task, Verdict};
-use collsynth_synthesize::{deep, quick};
+use collsynth_solve::deep;
+use collsynth_solve::exact::{Instance, Search, Solver, Task, Verdict};
+use collsynth_synthesize::quick;
 use fastrand::Rng;
 use serde_json::Value;
 

@@ -4,6 +4,7 @@ mod bounds;
 mod corpus;
 mod dependencies;
 mod exact;
+mod job;
 mod quality;
 mod random;
 mod referee;

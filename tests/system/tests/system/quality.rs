@@ -5,7 +5,8 @@ use std::time::Duration;
 use collsynth_compile::compile;
 use collsynth_formats::topology::{Options, named_with, parse_bandwidth};
 use collsynth_model::{Kind, Plan, Request, Runtime, Topology};
-use collsynth_synthesize::{deep, each_quick_method, quick};
+use collsynth_solve::deep;
+use collsynth_synthesize::{each_quick_method, quick};
 use fastrand::Rng;
 
 use crate::{GIB, cluster, prediction, random, request, share_by_links};

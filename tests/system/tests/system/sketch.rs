@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use collsynth_formats::topology::{self, Options, load_sketch, read_sketch};
 use collsynth_model::{Buffer, Crossings, Kind, Plan, Policy, Request, Sketch, Topology};
-use collsynth_synthesize::{deep, quick};
+use collsynth_solve::deep;
+use collsynth_synthesize::quick;
 use itertools::Itertools;
 
 use crate::{GIB, cluster, path_from, request};

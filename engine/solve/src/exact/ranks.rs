@@ -6,9 +6,6 @@ use std::ops::{BitAnd, BitOr, Sub};
 use collsynth_model::Rank;
 use itertools::Itertools;
 
-/// The most GPUs that the exact search takes.
-pub const MAX_GPUS: usize = u64::BITS as usize;
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ranks(pub u64);
 

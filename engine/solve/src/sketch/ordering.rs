@@ -5,7 +5,7 @@ use collsynth_model::{Arrival, Rank};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::problem::{Hop, Problem, Routes};
+use collsynth_synthesize::sketch::{Hop, Problem, Routes};
 
 /// A longer chunk moves in tiles, and it is their order that counts.
 const TILE_BYTES: f64 = 262_144.0;

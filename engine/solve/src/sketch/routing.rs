@@ -7,7 +7,7 @@ use collsynth_model::Policy;
 use itertools::Itertools;
 
 use super::linear::{Model, Variable};
-use super::problem::{Chunk, Edge, Problem, Routes, tree_of};
+use collsynth_synthesize::sketch::{Chunk, Edge, Problem, Routes, tree_of};
 
 /// HiGHS reads its clock seldom, so a larger program would overrun the budget.
 const MAX_FLAGS: usize = 20_000;

@@ -28,20 +28,15 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 
 use collsynth_compile::compile;
-use collsynth_model::{Plan, Request, Schedule};
+use collsynth_model::{Plan, Request};
+use collsynth_synthesize::{Offer, SynthesisError, plan_program, plan_schedule};
 use collsynth_verify::Verified;
 pub use frontier::{Frontier, Optimality, Point, Scope};
 pub use instance::{Algorithm, Instance, Verdict};
 pub use network::Unit;
 pub use portfolio::Shortest;
-pub use ranks::MAX_GPUS;
 pub use search::{Search, Solver};
 pub use task::{ExactError, MAX_STEPS, Task};
-
-use crate::{SynthesisError, plan_program, plan_schedule};
-
-/// The names for `--method`.
-pub const METHODS: &[&str] = &[Solver::Portfolio.name(), Solver::Smt.name(), Solver::Milp.name()];
 
 /// Above this the search seldom finishes within a budget, so it runs only when it is named.
 const GPUS_UNASKED: usize = 16;
@@ -49,11 +44,7 @@ const GPUS_UNASKED: usize = 16;
 const MAX_CHUNKS: u32 = 12;
 
 /// Offers the points of the frontier as they are found, each with the name of its method.
-pub fn improve(
-    request: &Request,
-    deadline: Instant,
-    offer: &mut dyn FnMut(Schedule, &'static str) -> ControlFlow<()>,
-) {
+pub(crate) fn improve(request: &Request, deadline: Instant, offer: &mut Offer) {
     let (solver, passes) = match request.method.as_deref().map(Solver::named) {
         None if request.topology.gpus() <= GPUS_UNASKED => (Solver::Portfolio, 2),
         Some(Some(solver)) => (solver, 5),

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::linear::{Model, Variable};
 use super::ordering::Send;
-use super::problem::Problem;
+use collsynth_synthesize::sketch::Problem;
 
 const MOST_CHUNKS_IN_A_MESSAGE: usize = 6;
 

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use collsynth_model::{Collective, Rank, Request, Transfer};
+use collsynth_synthesize::MOST_EXACT_GPUS;
 use num_rational::Ratio;
 
 use super::bounds::{self, Bottleneck, Cuts, Farthest};
@@ -10,7 +11,7 @@ use super::copies::{Copies, Demand};
 use super::flow::{self, Horizon};
 use super::instance::Instance;
 use super::network::{Network, Unit};
-use super::ranks::{MAX_GPUS, Ranks};
+use super::ranks::Ranks;
 use super::search::Search;
 use super::separate;
 use super::symmetry::Symmetry;
@@ -22,7 +23,7 @@ const MAX_PLACES: usize = 1 << 20;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ExactError {
-    #[error("the exact search takes up to {MAX_GPUS} GPUs, not {0}; `plan` takes more")]
+    #[error("the exact search takes up to {MOST_EXACT_GPUS} GPUs, not {0}; `plan` takes more")]
     Gpus(usize),
     #[error("the {what} must be from 1 to {most}, not {value}")]
     Range { what: &'static str, value: u32, most: u32 },
@@ -155,7 +156,7 @@ impl Task {
     /// `unit` is the GB/s of a link that moves one chunk a round. Without it, the largest that
     /// fits the links is taken. Of the request, only the topology and the collective matter.
     pub fn new(request: &Request, unit: Option<f64>) -> Result<Self, ExactError> {
-        if request.topology.gpus() > MAX_GPUS {
+        if request.topology.gpus() > MOST_EXACT_GPUS {
             return Err(ExactError::Gpus(request.topology.gpus()));
         }
         let (network, unit) = Network::of(&request.topology, unit);

@@ -1,0 +1,31 @@
+//! The plans that a job makes for itself, one case for each line of stdin: `COLLECTIVE TOPOLOGY
+//! SIZE`, where the topology is a name or a file. Prints one JSON object for each.
+
+use std::error::Error;
+use std::time::Instant;
+
+use collsynth_formats::topology::{self, Options};
+use collsynth_model::{Collective, Request, parse_size};
+use collsynth_synthesize::{JOB_BLOCKS, quick_for_job};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    for line in std::io::stdin().lines() {
+        let line = line?;
+        let [kind, name, size] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return Err(format!("`{line}` is not COLLECTIVE TOPOLOGY SIZE").into());
+        };
+        let topology = topology::load(name, &Options::default())?.topology;
+        let collective = Collective::new(kind.parse()?, topology.gpus(), 0)?;
+        let request = Request::new(topology, collective, parse_size(size)?)?;
+        let began = Instant::now();
+        let plan = quick_for_job(&request, JOB_BLOCKS)?;
+        println!(
+            r#"{{"predicted_us": {}, "nccl_us": {}, "use_nccl": {}, "seconds": {}}}"#,
+            plan.predicted_us,
+            plan.nccl_us.ok_or("NCCL cannot run this")?,
+            plan.use_nccl(),
+            began.elapsed().as_secs_f64()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! Plans that run inside a job.
+
+use collsynth_model::{Collective, Kind, Plan, Program, Protocol, Request, Runtime};
+use collsynth_proto::{decode_plan, encode_plan};
+use collsynth_synthesize::{JobError, Misfit, quick, quick_for_job, refit_for_job};
+use collsynth_verify::{Verified, verify};
+use fastrand::Rng;
+use itertools::iproduct;
+
+use crate::{GIB, cluster, prediction, random, request};
+
+#[track_caller]
+fn assert_fits(plan: &Verified<Plan>, most_blocks: usize) {
+    let Plan { program, request, .. } = &**plan;
+    let case = format!("{} of {} in {most_blocks}", program.collective.name(), request.size);
+    let properties = plan.properties();
+    assert!(properties.either_placement && !program.in_place, "{case}");
+    assert!(properties.keeps_input && properties.same_sum_order, "{case}");
+    assert_eq!((request.runtime, plan.predicted_us), (Runtime::Agent, prediction(plan).time_us));
+    let tile_bytes = program.tile_bytes as usize;
+    for rank in &program.ranks {
+        let receivers = rank.blocks.iter().filter(|block| block.receive_from.is_some());
+        let steps = receivers.clone().flat_map(|block| &block.steps);
+        let longest = steps.filter(|step| step.op.receives()).map(|step| step.count).max();
+        let one_message_each = receivers.count() * longest.unwrap_or(0) as usize * tile_bytes;
+        match program.protocol {
+            Protocol::Simple => assert!(one_message_each * 2 <= 32 << 20, "{case}"),
+            Protocol::Ll => assert!(one_message_each * 8 * 2 <= 8 << 20, "{case}"),
+            Protocol::Ll128 => panic!("{case}"),
+        }
+        assert!(rank.scratch_chunks as usize * tile_bytes <= 20 << 20, "{case}");
+        assert!(rank.blocks.len() <= most_blocks, "{case}");
+    }
+    assert!(decode_plan(&encode_plan(plan)).unwrap() == **plan, "{case}");
+}
+
+#[test]
+fn every_collective_fits_any_number_of_blocks_where_the_gpus_form_a_cycle() {
+    for (seed, (kind, most_blocks)) in (0..).zip(iproduct!(Kind::STANDARD, [1, 2, 3, 7, 16, 32])) {
+        let mut rng = Rng::with_seed(seed);
+        let gpus = rng.usize(1..=8);
+        let topology = random::direct(gpus, rng.bool(), &mut rng);
+        let collective = Collective::new(kind, gpus, rng.usize(..gpus)).unwrap();
+        let request = Request::new(topology, collective, 1 << rng.u32(4..=32)).unwrap();
+        let plan = quick_for_job(&request, most_blocks);
+        assert_fits(&plan.unwrap_or_else(|error| panic!("seed {seed}: {error}")), most_blocks);
+    }
+}
+
+#[test]
+fn plans_for_real_machines_fit_and_carry_nccls_time() {
+    for (name, kind, size) in iproduct!(["dgx1", "dgx-h100"], Kind::STANDARD, [1 << 14, GIB]) {
+        let plan = quick_for_job(&request(&cluster(name, 1), kind, size), 32).unwrap();
+        assert_fits(&plan, 32);
+        assert!(plan.nccl_us.is_some(), "{kind} on {name}");
+        assert!(refit_for_job(&plan, 32).unwrap() == plan, "{kind} on {name}");
+    }
+}
+
+#[test]
+fn too_few_blocks_are_an_error() {
+    // The GPU in the middle of a line sends both ways, and a block sends to one peer.
+    let line = cluster("full:3", 1).without_peer_access(&[(0, 2)]).unwrap();
+    let request = request(&line, Kind::Allreduce, 1 << 20);
+    assert_fits(&quick_for_job(&request, 2).unwrap(), 2);
+    for most_blocks in [0, 1] {
+        assert!(matches!(quick_for_job(&request, most_blocks), Err(JobError::NoPlan(_))));
+    }
+    assert!(matches!(refit_for_job(&quick(&request).unwrap(), 1), Err(JobError::TooWide(1))));
+}
+
+#[test]
+fn a_servers_plan_is_refitted_with_its_own_schedule() {
+    for (kind, in_place) in iproduct!(Kind::STANDARD, [false, true]) {
+        let request = Request { in_place, ..request(&cluster("dgx-h100", 1), kind, 64 << 20) };
+        let staged = quick(&request).unwrap();
+        let plan = refit_for_job(&staged, 16).unwrap_or_else(|error| panic!("{kind}: {error}"));
+        assert_fits(&plan, 16);
+        assert!((&plan.schedule, &plan.method) == (&staged.schedule, &staged.method), "{kind}");
+    }
+}
+
+#[test]
+fn a_plan_without_a_schedule_can_change_only_its_tile() {
+    let request = request(&cluster("full:4", 1), Kind::Allreduce, GIB);
+    let bare = |plan: Verified<Plan>, tile_bytes| {
+        let program = Program { tile_bytes, ..plan.program.clone() };
+        let (schedule, layout) = (None, Default::default());
+        verify(Plan { schedule, layout, program, ..plan.into_inner() }).unwrap()
+    };
+    let submitted = bare(quick_for_job(&request, 32).unwrap(), 1 << 30);
+    let plan = refit_for_job(&submitted, 32).unwrap();
+    assert_fits(&plan, 32);
+    assert!(plan.program.ranks == submitted.program.ranks);
+    let too_wide = refit_for_job(&submitted, 1);
+    assert!(matches!(too_wide, Err(JobError::Fixed(Misfit::Blocks { limit: 1, .. }))));
+
+    let in_place = bare(quick(&Request { in_place: true, ..request }).unwrap(), 1024);
+    assert!(matches!(refit_for_job(&in_place, 64), Err(JobError::Fixed(Misfit::Placement))));
+}
