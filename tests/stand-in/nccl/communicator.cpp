@@ -1,0 +1,247 @@
+// A communicator's life: how it is made, split, shrunk and ended.
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "nccl.h"
+
+namespace stand_in::nccl {
+
+namespace {
+
+constexpr int NO_COLOR = -1, SHRINK_ABORT = 1;
+constexpr unsigned CONFIG_MAGIC = 0xcafebeef;
+
+std::mutex registry_lock;
+auto& registry = *new std::map<Communicator*, std::shared_ptr<Communicator>>();
+
+bool is_blocking(const Config* config, bool inherited) {
+    require(!config || config->magic == CONFIG_MAGIC, INVALID_ARGUMENT,
+            "the config does not come from NCCL_CONFIG_INITIALIZER");
+    const bool is_set = config && config->blocking != INT32_MIN;
+    return knob("NCCL_COMM_BLOCKING", is_set ? config->blocking : inherited);
+}
+
+// The reference is never given back, like the CUDA runtime's own.
+std::shared_ptr<Communicator> new_communicator(int device, bool blocking) {
+    const auto comm = std::make_shared<Communicator>();
+    comm->device = device, comm->blocking = blocking;
+    require_cuda(cuDevicePrimaryCtxRetain(&comm->context, device));
+    return comm;
+}
+
+Communicator* publish(const std::shared_ptr<Communicator>& comm) {
+    const std::lock_guard<std::mutex> guard(registry_lock);
+    registry[comm.get()] = comm;
+    return comm.get();
+}
+
+int current_device() {
+    int device;
+    return use_device_0_unless_chosen(), require_cuda(cuCtxGetDevice(&device)), device;
+}
+
+void start_rank(Communicator** handle, int ranks, SharedRange segment, int rank, int device,
+                const Config* config) {
+    require(handle && rank >= 0 && rank < ranks, INVALID_ARGUMENT, "there is no such rank");
+    require(ranks <= MOST_RANKS, INVALID_ARGUMENT, "the stand-in takes at most 64 ranks");
+    const auto comm = new_communicator(device, is_blocking(config, true));
+    comm->rank = rank, comm->ranks = ranks;
+    *handle = publish(comm);
+    add_set_up(comm, [comm, segment] { join(*comm, segment); });
+}
+
+Status init_rank(const char* name, Communicator** handle, int ranks, const UniqueId& id, int rank,
+                 const Config* config) {
+    SharedRange segment;
+    memcpy(&segment, &id, sizeof segment);
+    return api(name, [&] { start_rank(handle, ranks, segment, rank, current_device(), config); });
+}
+
+struct Wish {
+    int color, key, old_rank;
+    // The new communicator uses that of its rank 0.
+    SharedRange segment;
+};
+
+// The wishes of this rank's color, in the order of the new ranks.
+std::vector<Wish> compare_wishes(Communicator& parent, const std::vector<int>& members, Wish own) {
+    std::vector<Wish> wishes(members.size());
+    std::vector<Transfer> transfers;
+    for (size_t i = 0; i < members.size(); ++i) {
+        const Label label = {"a split"};
+        transfers.push_back({true, members[i], reinterpret_cast<char*>(&own), sizeof own, label});
+        transfers.push_back({false, members[i], reinterpret_cast<char*>(&wishes[i]), sizeof own, label});
+    }
+    exchange(parent, SET_UP, transfers);
+    const auto differs = [&](const Wish& wish) { return wish.color != own.color; };
+    wishes.erase(std::remove_if(wishes.begin(), wishes.end(), differs), wishes.end());
+    std::stable_sort(wishes.begin(), wishes.end(), [](auto& a, auto& b) { return a.key < b.key; });
+    return wishes;
+}
+
+// As in NCCL, the new handle stays null until the set-up has ended.
+void derive(const std::shared_ptr<Communicator>& parent, const std::set<int>& absent, int color,
+            int key, Communicator** handle, const Config* config) {
+    require(handle, INVALID_ARGUMENT, "a pointer is null");
+    *handle = nullptr;
+    std::vector<int> members;
+    for (int rank = 0; rank < parent->ranks; ++rank) {
+        if (!absent.count(rank)) members.push_back(rank);
+    }
+    const auto child = new_communicator(parent->device, is_blocking(config, parent->blocking));
+    if (!parent->blocking) parent->status = IN_PROGRESS;
+    add_set_up(parent, [=] {
+        const auto wishes = compare_wishes(*parent, members, {color, key, parent->rank, new_segment()});
+        if (color == NO_COLOR) return;
+        child->ranks = wishes.size();
+        while (wishes[child->rank].old_rank != parent->rank) ++child->rank;
+        join(*child, wishes[0].segment);
+        child->status = OK;
+        *handle = publish(child);
+    });
+}
+
+// This waits for the communicator's queued kernels, and so for whatever is queued before them.
+void stop_kernels(Communicator& comm) {
+    comm.stopped = true;
+    wake(comm);
+    wait_until_reached(*comm.last_kernel);
+}
+
+void retire(Communicator& comm) {
+    leave(comm);
+    const std::lock_guard<std::mutex> guard(registry_lock);
+    registry.erase(&comm);
+}
+
+}  // namespace
+
+void use_device_0_unless_chosen() {
+    Context* context;
+    require_cuda(cuInit(0));
+    require_cuda(cuCtxGetCurrent(&context));
+    if (context) return;
+    require_cuda(cuDevicePrimaryCtxRetain(&context, 0));
+    require_cuda(cuCtxSetCurrent(context));
+}
+
+std::shared_ptr<Communicator> live(Communicator* handle) {
+    const std::lock_guard<std::mutex> guard(registry_lock);
+    const auto found = registry.find(handle);
+    require(found != registry.end(), INVALID_ARGUMENT, "the communicator is null or destroyed");
+    return found->second;
+}
+
+std::shared_ptr<Communicator> ready(Communicator* handle) {
+    const auto comm = live(handle);
+    // As in NCCL, this goes through the loader, and so back into any library in front of this one.
+    Status status = OK;
+    ncclCommGetAsyncError(handle, &status);
+    require(status != IN_PROGRESS, INVALID_ARGUMENT, "the communicator is not set up yet");
+    require(status == OK, status, "the communicator has failed");
+    return comm;
+}
+
+extern "C" {
+
+Status ncclGetUniqueId(UniqueId* id) {
+    return api(__func__, [&] {
+        require(id, INVALID_ARGUMENT, "a pointer is null");
+        const SharedRange segment = new_segment();
+        memcpy(&(*id = {}), &segment, sizeof segment);
+    });
+}
+
+Status ncclCommInitRank(Communicator** comm, int ranks, UniqueId id, int rank) {
+    return init_rank(__func__, comm, ranks, id, rank, nullptr);
+}
+
+Status ncclCommInitRankConfig(Communicator** comm, int ranks, UniqueId id, int rank, Config* config) {
+    return init_rank(__func__, comm, ranks, id, rank, config);
+}
+
+Status ncclCommInitRankScalable(Communicator** comm, int ranks, int rank, int id_count,
+                                UniqueId* ids, Config* config) {
+    if (!ids || id_count < 1 || id_count > ranks) return INVALID_ARGUMENT;
+    return init_rank(__func__, comm, ranks, ids[0], rank, config);
+}
+
+Status ncclCommInitAll(Communicator** comms, int ranks, const int* devices) {
+    return api(__func__, [&] {
+        require(comms && ranks >= 0, INVALID_ARGUMENT, "there are no communicators to make");
+        require_cuda(cuInit(0));
+        const SharedRange segment = new_segment();
+        set_up_together([&] {
+            for (int rank = 0; rank < ranks; ++rank) {
+                start_rank(comms + rank, ranks, segment, rank, devices ? devices[rank] : rank, nullptr);
+            }
+        });
+    });
+}
+
+Status ncclCommSplit(Communicator* comm, int color, int key, Communicator** child, Config* config) {
+    return api(__func__, [&] { derive(ready(comm), {}, color, key, child, config); });
+}
+
+Status ncclCommShrink(Communicator* comm, int* excluded, int count, Communicator** child,
+                      Config* config, int flags) {
+    return api(__func__, [&] {
+        const auto parent = flags & SHRINK_ABORT ? live(comm) : ready(comm);
+        require(excluded && count > 0, INVALID_ARGUMENT, "no rank is excluded");
+        const std::set<int> absent(excluded, excluded + count);
+        require(!absent.count(parent->rank), INVALID_ARGUMENT, "this rank is excluded");
+        if (flags & SHRINK_ABORT) stop_kernels(*parent);
+        derive(parent, absent, 0, parent->rank, child, config);
+    });
+}
+
+Status ncclCommFinalize(Communicator* comm) {
+    return !comm ? OK : api(__func__, [&] {
+        require(!std::exchange(ready(comm)->finalized, true), INVALID_ARGUMENT, "finalized twice");
+        wait_until_reached(*comm->last_kernel);
+    });
+}
+
+Status ncclCommDestroy(Communicator* handle) {
+    return !handle ? OK : api(__func__, [&] {
+        const auto comm = live(handle);
+        wait_until_reached(*comm->last_kernel);
+        retire(*comm);
+    });
+}
+
+Status ncclCommAbort(Communicator* handle) {
+    return !handle ? OK : api(__func__, [&] {
+        const auto comm = live(handle);
+        comm->aborted = true;
+        stop_kernels(*comm);
+        retire(*comm);
+    });
+}
+
+Status ncclCommRevoke(Communicator* comm, int flags) {
+    return api(__func__, [&] {
+        require(flags == 0, INVALID_ARGUMENT, "the flags must be 0");
+        stop_kernels(*live(comm));
+    });
+}
+
+Status ncclCommGetAsyncError(Communicator* comm, Status* status) {
+    return attempt(__func__, [&] { *status = live(comm)->status; });
+}
+
+Status ncclCommCount(Communicator* comm, int* ranks) {
+    return attempt(__func__, [&] { *ranks = ready(comm)->ranks; });
+}
+
+Status ncclCommUserRank(Communicator* comm, int* rank) {
+    return attempt(__func__, [&] { *rank = ready(comm)->rank; });
+}
+
+Status ncclCommCuDevice(Communicator* comm, int* device) {
+    return attempt(__func__, [&] { *device = ready(comm)->device; });
+}
+}
+
+}  // namespace stand_in::nccl

@@ -1,0 +1,145 @@
+// The stand-in NCCL's types and state. Layouts and numbers are those of NCCL's own header.
+#pragma once
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "../device.h"
+
+namespace stand_in::nccl {
+
+enum Status : int {
+    OK, CUDA_ERROR, SYSTEM_ERROR, INTERNAL_ERROR, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR,
+    IN_PROGRESS, TIMEOUT,
+};
+enum Type : int { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8_E4M3, F8_E5M2, TYPES };
+enum Operator : int { SUM, PRODUCT, MAX, MIN, AVERAGE, FIRST_USER_OPERATOR };
+
+struct UniqueId {
+    char bytes[128];
+};
+
+// The start of ncclConfig_t.
+struct Config {
+    size_t size;
+    unsigned magic, version;
+    int blocking;
+};
+
+constexpr int MOST_RANKS = 64;
+
+// errors.cpp
+struct Refusal {
+    Status status;
+    std::string reason;
+};
+inline void require(bool holds, Status otherwise, const char* reason) {
+    if (!holds) throw Refusal{otherwise, reason};
+}
+inline void require_cuda(Result result) { require(!result, CUDA_ERROR, "a CUDA call failed"); }
+Status attempt(const char* name, const std::function<void()>& body);
+// As `attempt`, but a failure also fails the enclosing group.
+Status api(const char* name, const std::function<void()>& body);
+
+// The factor of a PreMulSum, which lies in `value` unless it is on the device.
+struct Scalar {
+    Type type;
+    const void* on_device;
+    char value[8];
+};
+
+// transport.cpp
+struct Segment;
+enum Lane { COLLECTIVES, MESSAGES, SET_UP, LANES };
+
+struct Communicator : std::enable_shared_from_this<Communicator> {
+    int rank = 0, ranks = 0, device = 0;
+    Context* context = nullptr;
+    bool blocking = true, finalized = false;
+    // What ncclCommGetAsyncError tells.
+    std::atomic<Status> status = IN_PROGRESS;
+    // Set by an abort or a revocation. It ends the communicator's kernels.
+    std::atomic<bool> stopped = false, aborted = false;
+    std::atomic<Segment*> segment = nullptr;
+    // NCCL runs a communicator's kernels in the order of their launch, on whichever streams.
+    std::shared_ptr<Mark> last_kernel = std::make_shared<Mark>();
+    std::map<int, Scalar> user_operators;
+
+    ~Communicator();
+};
+
+// Goes before each message, so that ranks whose calls differ are found out.
+using Label = std::array<char, 96>;
+
+struct Transfer {
+    bool sends;
+    int peer;
+    char* data;
+    size_t bytes;
+    Label label;
+};
+
+// Thrown out of a wait by an abort.
+struct Stopped {};
+
+SharedRange new_segment();
+// Waits for all ranks.
+void join(Communicator& comm, const SharedRange& segment);
+void leave(Communicator& comm);
+void wake(Communicator& comm);
+// Makes all transfers at once. Those with one peer keep their order.
+void exchange(Communicator& comm, Lane lane, const std::vector<Transfer>& transfers);
+
+// arithmetic.cpp
+size_t size_of(Type type);
+struct Reduction {
+    Type type;
+    Operator op;
+    std::optional<Scalar> factor;
+};
+// `inputs` holds `count` elements of each rank.
+void reduce(const Reduction& reduction, const char* inputs, int ranks, size_t count, char* output);
+void scale(const Scalar& factor, char* data, size_t count);
+
+// collectives.cpp
+enum class Kind {
+    AllReduce, Reduce, ReduceScatter, AllGather, Broadcast, AlltoAll, Gather, Scatter, Send, Recv,
+};
+
+struct Call {
+    const char* name;
+    Kind kind;
+    const void* input;
+    void* output;
+    size_t count;
+    Reduction reduction;
+    // The root, or the other end of a message.
+    int peer;
+    Stream* stream;
+    std::shared_ptr<Communicator> comm = {};
+};
+std::vector<Access> accesses_of(const Call& call);
+// The kernel: runs the calls that one group makes on one communicator.
+void run_calls(const std::vector<Call>& calls);
+
+// communicator.cpp
+std::shared_ptr<Communicator> live(Communicator* handle);
+// Fails unless the communicator is set up and well.
+std::shared_ptr<Communicator> ready(Communicator* handle);
+// NCCL sits on the CUDA runtime, for which that is the default.
+void use_device_0_unless_chosen();
+
+// group.cpp
+// Outside a group, these two act at once.
+void add_call(Call call);
+void add_set_up(std::shared_ptr<Communicator> comm, std::function<void()> set_up);
+// As a group around `add_them`.
+void set_up_together(const std::function<void()>& add_them);
+void fail_group(Status status);
+
+extern "C" {
+Status ncclCommGetAsyncError(Communicator* comm, Status* status);
+}
+
+}  // namespace stand_in::nccl
