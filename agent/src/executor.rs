@@ -4,21 +4,19 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytemuck::Zeroable;
-use collsynth_model::{Program, Protocol, Rank};
+use collsynth_model::{Program, Rank};
+use collsynth_runtime::tables::{NOBODY, State};
+use collsynth_runtime::{Area, Call, Communicator, LINE_BYTES, Lowered, Stall, Work};
 use collsynth_verify::{Properties, Verified};
 
 use crate::device::{Allocation, Needs, Region};
-use crate::layout::{self, Arenas, Demand, Layout};
-use crate::lower::Lowered;
-use crate::tables::{Arithmetic, Launch, NOBODY, State};
-use crate::{DataType, Device, Error, Operator, Repeat, Stall};
+use crate::layout::{Layout, RankBuffers};
+use crate::{DataType, Device, Error, Operator, Repeat};
 
 /// A NaN in every float type.
 pub(crate) const POISON: u8 = 0xff;
 /// Keeps all sums of sizes far from overflow: a program has at most 2^26 chunks.
 const MAX_PART_BYTES: u64 = 1 << 37;
-/// An LL flag is 32 bits of a message's number, and can stay in a FIFO for 8 launches.
-const MAX_LL_MESSAGES: u64 = 1 << 28;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -27,6 +25,8 @@ pub struct Options {
     pub elements_per_part: u64,
     /// How many elements past an aligned address inputs and outputs start.
     pub misalignment: u8,
+    /// A bit for each GPU whose ranks call an out-of-place program in place, as those of a job may.
+    pub in_place_on: u64,
     /// The GPUs to spread the ranks over. By default one for each rank, or else one for all.
     pub gpus: Option<usize>,
     /// How long any one wait may take.
@@ -40,6 +40,7 @@ impl Default for Options {
             operator: Operator::default(),
             elements_per_part: 0,
             misalignment: 0,
+            in_place_on: 0,
             gpus: None,
             timeout: Duration::from_secs(60),
         }
@@ -56,24 +57,27 @@ pub struct Trouble {
     pub absent_rank: Option<Rank>,
 }
 
-/// The protocol that the kernel runs a program with.
-pub fn protocol_used(program: &Verified<impl AsRef<Program>>) -> Protocol {
-    // LL has no fences, so its messages cannot order other accesses.
-    match (**program).as_ref().protocol {
-        Protocol::Ll if program.properties().ordered_within_ranks => Protocol::Ll,
-        _ => Protocol::Simple,
-    }
-}
-
 pub struct Executor<'a> {
     pub(crate) device: &'a Device,
     pub(crate) program: &'a Program,
     pub(crate) properties: Properties,
     pub(crate) options: Options,
-    pub(crate) layout: Layout,
+    /// By rank.
+    pub(crate) buffers: Vec<RankBuffers>,
+    areas: Vec<Region>,
+    area: Area,
     lowered: Lowered,
+    /// By GPU.
+    works: Vec<Work>,
+    memory: Vec<Memory<'a>>,
+    _tables: Vec<Allocation<'a>>,
     threads: u32,
-    _memory: Vec<Allocation<'a>>,
+}
+
+struct Memory<'a> {
+    areas: Allocation<'a>,
+    abort: Allocation<'a>,
+    buffers: Allocation<'a>,
 }
 
 impl<'a> Executor<'a> {
@@ -83,60 +87,99 @@ impl<'a> Executor<'a> {
         verified: &'a Verified<impl AsRef<Program>>,
         options: Options,
     ) -> Result<Self, Error> {
-        let program: &Program = (**verified).as_ref();
-        let ranks = program.ranks.len();
+        let (program, properties): (&Program, _) = ((**verified).as_ref(), verified.properties());
+        assert!(options.in_place_on == 0 || properties.either_placement, "that is not proved");
+        let (collective, ranks) = (&program.collective, program.ranks.len());
         let gpus = device.gpus_for(ranks, options.gpus)?;
-        let gpu_of_rank: Vec<_> = (0..ranks).map(|rank| rank * gpus / ranks).collect();
-
-        let part_bytes = options.elements_per_part.saturating_mul(options.data_type.bytes());
+        let Options { data_type, operator, .. } = options;
+        let part_bytes = options.elements_per_part.saturating_mul(data_type.bytes());
         if part_bytes > MAX_PART_BYTES {
             return Err(Error::TooLarge { part_bytes, most: MAX_PART_BYTES });
         }
-        let cut = layout::cut(program, part_bytes);
-        let low_latency = protocol_used(verified) == Protocol::Ll
-            && cut.tiles * u64::from(cut.most_steps) <= MAX_LL_MESSAGES;
-        let launch = Launch {
-            // The depth at which the program was proved, whichever protocol runs it.
-            fifo_depth: program.protocol.fifo_depth().next_power_of_two() as u32,
-            low_latency: low_latency.into(),
-            arithmetic: Arithmetic::new(options.data_type, options.operator),
-            ..cut
+        let lowered = Lowered::new(verified);
+        let area = Area::for_one_run(ranks, &lowered.needs, part_bytes);
+        let layout = |gpu: usize| {
+            let own = (gpu * ranks).div_ceil(gpus)..((gpu + 1) * ranks).div_ceil(gpus);
+            let in_place = program.in_place || gpu < 64 && options.in_place_on >> gpu & 1 == 1;
+            let misalignment_bytes = u64::from(options.misalignment) * data_type.bytes();
+            Layout::new(collective, own, in_place, part_bytes, misalignment_bytes)
         };
-        let lowered = Lowered::new(program, !low_latency);
-        let demand = Demand {
-            program,
-            lowered: &lowered,
-            gpu_of_rank: &gpu_of_rank,
-            launch,
-            misalignment_bytes: u64::from(options.misalignment) * options.data_type.bytes(),
-            averages: options.operator == Operator::Avg,
-        };
-
-        let measured = Layout::new(&demand, (0..gpus).map(|gpu| Arenas::at(gpu, [0; 3])).collect());
-        let threads = device.backend().admit(&needs(&demand, &measured))?;
-        let (mut memory, mut arenas) = (Vec::new(), Vec::new());
-        for (gpu, measured) in measured.arenas.iter().enumerate() {
-            for bytes in measured.sizes() {
-                memory.push(device.allocate(gpu, bytes)?);
-            }
-            arenas.push(Arenas::at(gpu, [0, 1, 2].map(|i| memory[3 * gpu + i].region.address)));
+        let layouts: Vec<_> = (0..gpus).map(layout).collect();
+        let mut senders = vec![BTreeSet::new(); ranks];
+        for connection in &lowered.connections {
+            senders[connection.receiver.0].insert(connection.sender.0);
         }
-        let layout = Layout::new(&demand, arenas);
+        // With all addresses 0, this tells what a GPU needs.
+        let prepare = |layout: &Layout, areas: Vec<u64>, [abort, buffers, tables]: [u64; 3]| {
+            let own = layout.ranks.clone();
+            let senders = senders[own.clone()].iter().map(|all| all.iter().copied().collect());
+            let communicator = Communicator { area, own, areas, senders: senders.collect(), abort };
+            let (loaded, tables) = communicator.load(&lowered, tables);
+            let call = Call {
+                input: buffers + layout.input,
+                output: buffers + layout.output,
+                in_place: layout.in_place,
+                rank_stride: layout.stride,
+                part_bytes,
+                data_type,
+                operator,
+            };
+            (communicator.work(&loaded, &call), tables)
+        };
 
-        let properties = verified.properties();
+        let mut needs = Needs { part_bytes, ..Needs::default() };
+        let mut table_bytes = Vec::new();
+        for layout in &layouts {
+            let (work, tables) = prepare(layout, vec![0; ranks], [0; 3]);
+            let area_bytes = area.bytes() * layout.ranks.len() as u64;
+            needs.bytes.push(area_bytes + layout.bytes() + tables.len() as u64);
+            needs.launches.push(work.launch);
+            table_bytes.push(tables.len() as u64);
+        }
+        for connection in &lowered.connections {
+            let [a, b] = [connection.sender.0, connection.receiver.0].map(|r| r * gpus / ranks);
+            needs.peers.extend((a != b).then_some((a.min(b), a.max(b))));
+        }
+        let threads = device.backend().admit(&needs)?;
+
+        let (mut memory, mut areas, mut buffers) = (Vec::new(), Vec::new(), Vec::new());
+        for (gpu, layout) in layouts.iter().enumerate() {
+            let own = Memory {
+                areas: device.allocate(gpu, area.bytes() * layout.ranks.len() as u64)?,
+                abort: device.allocate(gpu, LINE_BYTES)?,
+                buffers: device.allocate(gpu, layout.bytes())?,
+            };
+            areas.extend((0..layout.ranks.len()).map(|n| own.areas.region.part(n, area.bytes())));
+            let place = |rank| layout.place(collective, rank, own.buffers.region);
+            buffers.extend(layout.ranks.clone().map(place));
+            memory.push(own);
+        }
+        let (mut works, mut _tables) = (Vec::new(), Vec::new());
+        for (gpu, (layout, own)) in layouts.iter().zip(&memory).enumerate() {
+            let place = device.allocate(gpu, table_bytes[gpu])?;
+            let addresses = [&own.abort, &own.buffers, &place].map(|memory| memory.region.address);
+            let (work, tables) =
+                prepare(layout, areas.iter().map(|a| a.address).collect(), addresses);
+            // SAFETY: the memory was just allocated, at the tables' length.
+            unsafe { device.backend().write(place.region, &tables) }?;
+            works.push(work);
+            _tables.push(place);
+        }
+
         let mut executor = Self {
             device,
             program,
             properties,
             options,
-            layout,
+            buffers,
+            areas,
+            area,
             lowered,
+            works,
+            memory,
+            _tables,
             threads,
-            _memory: memory,
         };
-        for (arenas, tables) in executor.layout.arenas.iter().zip(&executor.layout.tables) {
-            executor.write(arenas.tables.region(), tables)?;
-        }
         executor.set_timeout(options.timeout);
         executor.reset_counters()?;
         executor.poison()?;
@@ -145,10 +188,9 @@ impl<'a> Executor<'a> {
 
     /// Launches on all ranks and waits for the end. Returns the time of one launch.
     pub fn run(&mut self, repeat: Repeat) -> Result<Duration, Error> {
-        let Layout { launches, .. } = &self.layout;
         // SAFETY: the launches name only memory that `self` owns, and verification has shown
         // that the program stays inside it.
-        let elapsed = unsafe { self.device.backend().run(launches, self.threads, repeat) }?;
+        let elapsed = unsafe { self.device.backend().run(&self.works, self.threads, repeat) }?;
         if let Some(stall) = self.stall()? {
             self.reset_counters()?;
             return Err(stall.into());
@@ -157,14 +199,14 @@ impl<'a> Executor<'a> {
     }
 
     pub fn set_timeout(&mut self, timeout: Duration) {
-        for launch in &mut self.layout.launches {
+        for Work { launch, .. } in &mut self.works {
             launch.timeout_ns = timeout.as_nanos().min(i64::MAX as u128) as u64;
         }
     }
 
     /// Applies to all later launches.
     pub fn inject(&mut self, trouble: Trouble) {
-        for launch in &mut self.layout.launches {
+        for Work { launch, .. } in &mut self.works {
             launch.most_delay_ns = trouble.most_delay_ns;
             launch.delay_seed = trouble.delay_seed;
             launch.absent_rank = trouble.absent_rank.map_or(NOBODY, |rank| rank as u32);
@@ -172,43 +214,49 @@ impl<'a> Executor<'a> {
     }
 
     pub fn part_bytes(&self) -> u64 {
-        self.layout.launches[0].part_bytes
+        self.works[0].launch.part_bytes
     }
 
     /// The bytes of data that one launch reads, plus those that it writes, on all ranks.
     pub fn bytes_touched(&self) -> u64 {
-        self.lowered.chunks_touched() * self.layout.launches[0].chunk_bytes
+        self.lowered.chunks_touched() * self.works[0].launch.chunk_bytes
     }
 
     /// `bytes` must be as long as a part, and the collective must use this one.
     pub fn write_input(&mut self, rank: Rank, part: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.write(self.layout.ranks[rank].input.part(part, self.part_bytes()), bytes)
+        self.write(self.buffers[rank].input.part(part, self.part_bytes()), bytes)
     }
 
     pub fn read_output(&self, rank: Rank, part: usize) -> Result<Vec<u8>, Error> {
-        self.read(self.layout.ranks[rank].output.part(part, self.part_bytes()))
+        self.read(self.buffers[rank].output.part(part, self.part_bytes()))
     }
 
     /// Overwrites inputs, outputs, scratch and FIFOs, so that no launch can live off an earlier one.
     pub(crate) fn poison(&self) -> Result<(), Error> {
-        self.layout.arenas.iter().try_for_each(|arenas| self.fill(arenas.data.region(), POISON))
+        let counters = self.area.counters_bytes();
+        let rests = self.areas.iter().map(|area| area.slice(counters, area.bytes - counters));
+        let buffers = self.memory.iter().map(|memory| memory.buffers.region);
+        rests.chain(buffers).try_for_each(|region| self.fill(region, POISON))
     }
 
     fn reset_counters(&self) -> Result<(), Error> {
-        self.layout.arenas.iter().try_for_each(|arenas| self.fill(arenas.counters.region(), 0))
+        let counters = self.areas.iter().map(|area| area.slice(0, self.area.counters_bytes()));
+        let aborts = self.memory.iter().map(|memory| memory.abort.region);
+        counters.chain(aborts).try_for_each(|region| self.fill(region, 0))
     }
 
     fn stall(&self) -> Result<Option<Stall>, Error> {
         let mut states = Vec::new();
-        for rank in &self.layout.ranks {
-            let mut blocks = vec![State::zeroed(); rank.states.bytes as usize / size_of::<State>()];
-            bytemuck::cast_slice_mut(&mut blocks).copy_from_slice(&self.read(rank.states)?);
+        for area in &self.areas {
+            let bytes = self.read(area.slice(0, self.area.states_bytes()))?;
+            let mut blocks = vec![State::zeroed(); bytes.len() / size_of::<State>()];
+            bytemuck::cast_slice_mut(&mut blocks).copy_from_slice(&bytes);
             states.push(blocks);
         }
-        Ok(Stall::find(self.program, &self.lowered, &states))
+        Ok(Stall::find(&self.lowered, &states))
     }
 
-    // Each of these takes a region of `self.layout`.
+    // Each of these takes a region of memory that `self` owns.
 
     pub(crate) fn read(&self, region: Region) -> Result<Vec<u8>, Error> {
         let mut bytes = vec![0; region.bytes as usize];
@@ -227,13 +275,4 @@ impl<'a> Executor<'a> {
         // SAFETY: as in `read`.
         unsafe { self.device.backend().fill(region, byte) }
     }
-}
-
-fn needs<'a>(demand: &Demand, measured: &'a Layout) -> Needs<'a> {
-    let gpu = |rank: Rank| demand.gpu_of_rank[rank];
-    let ends = demand.lowered.connections.iter().map(|c| (gpu(c.sender.0), gpu(c.receiver.0)));
-    let peers: BTreeSet<_> =
-        ends.filter(|(from, to)| from != to).map(|(a, b)| (a.min(b), a.max(b))).collect();
-    let bytes = measured.arenas.iter().map(|arenas| arenas.sizes().iter().sum()).collect();
-    Needs { launches: &measured.launches, bytes, peers, part_bytes: demand.launch.part_bytes }
 }

@@ -1,28 +1,21 @@
-//! Runs verified programs with one interpreter kernel, on GPUs or on CPU threads, and checks the
-//! results. The kernel's source is in `kernel/`.
+//! Runs verified programs with all their ranks in this process, on GPUs or on CPU threads, and
+//! checks the results.
 //!
 //! Internal to collsynth: this interface may change in any release.
 
 mod check;
 mod device;
-mod direct;
-mod element;
-mod error;
 mod executor;
 mod layout;
-mod lower;
 pub mod selftest;
-mod stall;
-mod tables;
 
 use collsynth_model::Program;
 use collsynth_verify::Verified;
 
-pub use crate::device::{Device, KernelKind, Repeat, compile_kernel};
-pub use crate::element::{DataType, Operator};
-pub use crate::error::Error;
-pub use crate::executor::{Executor, Options, Trouble, protocol_used};
-pub use crate::stall::Stall;
+pub use collsynth_runtime::{DataType, Error, Operator, protocol_used};
+
+pub use crate::device::{Device, Repeat};
+pub use crate::executor::{Executor, Options, Trouble};
 
 /// Runs a program on CPU threads, summing floats, and counts the wrong elements.
 pub fn wrong_elements_on_host(

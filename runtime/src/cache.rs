@@ -26,6 +26,12 @@ pub fn digest(parts: &[&[u8]]) -> String {
     hex::encode(&hash.finalize()[..16])
 }
 
+/// Names this release and its kernel.
+pub fn build_digest() -> String {
+    let sources = crate::cuda::SOURCES.map(|(_, source)| source.as_bytes());
+    format!("{} {}", env!("CARGO_PKG_VERSION"), digest(&sources))
+}
+
 /// The place of one cached file. A cache that cannot be read or written is an empty one.
 pub struct Cached(Option<PathBuf>);
 

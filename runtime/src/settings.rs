@@ -73,12 +73,14 @@ impl Settings {
             Some(&listed) => Ok(listed),
         };
         let gpus = gpus.iter().map(in_topology).collect::<Result<_, _>>()?;
-        let loaded = self.options(gpus).and_then(|options| topology::load(&self.topology, &options));
+        let loaded =
+            self.options(gpus).and_then(|options| topology::load(&self.topology, &options));
         Ok(loaded.map_err(|error| error.to_string())?.topology)
     }
 
     fn options(&self, gpus: Vec<usize>) -> Result<Options, topology::Error> {
-        let rate = |text: &Option<String>| text.as_deref().map(topology::parse_bandwidth).transpose();
+        let rate =
+            |text: &Option<String>| text.as_deref().map(topology::parse_bandwidth).transpose();
         Ok(Options {
             gpus: if gpus.is_empty() { Vec::new() } else { vec![gpus] },
             without_links: self.without_links.clone(),

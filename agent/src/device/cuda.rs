@@ -3,254 +3,90 @@
 //! Blocks spin on each other, also across GPUs. So every launch is cooperative, whatever could
 //! wait for a running kernel is done beforehand, and all GPUs get a launch before any gets its next.
 
-use std::cell::{OnceCell, RefCell};
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::ffi::{CStr, c_void};
+use std::cell::OnceCell;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::result::{self as driver, DriverError};
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use collsynth_runtime::Work;
+use collsynth_runtime::cuda::{
+    Driver, Gpu, Grid, Handle, KernelKind, Kernels, MOST_THREADS, Stream, made,
+};
+use collsynth_runtime::tables::{Launch, Sweep};
 
-use super::nvrtc::{KernelKind, MOST_THREADS, compile_kernel};
 use super::{Backend, Needs, Operation, Region, Repeat};
-use crate::Error;
-use crate::tables::{Arithmetic, Launch, PACK_BYTES};
+use crate::{DataType, Error, Operator};
 
 const WARP_THREADS: u32 = 32;
-/// The kernel's fences need Volta's memory model.
-const LEAST_CAPABILITY: u32 = 70;
-/// The shape of the two simple kernels, whose threads stride over their data.
-const SIMPLE_THREADS: u32 = 256;
-const MOST_SIMPLE_BLOCKS: u64 = 1024;
-
-trait Action<T> {
-    /// Completes "CUDA could not ...".
-    fn to(self, action: &'static str) -> Result<T, Error>;
-}
-
-impl<T> Action<T> for Result<T, DriverError> {
-    fn to(self, action: &'static str) -> Result<T, Error> {
-        self.map_err(|error| Error::Cuda { action, reason: reason(error) })
-    }
-}
-
-fn reason(error: DriverError) -> String {
-    let text = error.error_string().unwrap_or(c"unknown error").to_string_lossy();
-    format!("{text} ({:?})", error.0)
-}
+const MOST_BLOCKS_THAT_ADD: u32 = 1024;
+const CAPTURE_MODE_THREAD_LOCAL: u32 = 1;
 
 pub struct Cuda {
-    gpus: Vec<Gpu>,
-    /// By capability too: equal GPUs share one compilation.
-    cubins: RefCell<HashMap<(KernelKind, u32), Vec<u8>>>,
-}
-
-struct Gpu {
-    device: sys::CUdevice,
-    name: String,
-    capability: u32,
-    multiprocessors: u32,
-    /// Made on first use, since a context takes time and memory from a GPU that others may use.
-    context: OnceCell<(sys::CUcontext, sys::CUstream)>,
-    kernels: RefCell<HashMap<KernelKind, Kernels>>,
-}
-
-#[derive(Clone, Copy)]
-struct Kernels {
-    module: sys::CUmodule,
-    run: sys::CUfunction,
-    divide: sys::CUfunction,
-    add: sys::CUfunction,
-}
-
-impl Gpu {
-    fn find(ordinal: i32) -> Result<Self, DriverError> {
-        let device = driver::device::get(ordinal)?;
-        // SAFETY: the device came from the driver.
-        let number = |of| unsafe { driver::device::get_attribute(device, of) }.map(|n| n as u32);
-        Ok(Self {
-            device,
-            name: driver::device::get_name(device)?,
-            capability: 10 * number(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                + number(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            multiprocessors: number(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            context: OnceCell::new(),
-            kernels: RefCell::default(),
-        })
-    }
-
-    /// Makes this the GPU that driver calls go to. Returns its context, and its only stream.
-    fn select(&self) -> Result<(sys::CUcontext, sys::CUstream), Error> {
-        // SAFETY: the device came from the driver, and its context is retained until we drop.
-        unsafe {
-            if let Some(&(context, stream)) = self.context.get() {
-                driver::ctx::set_current(context).to("select a GPU")?;
-                return Ok((context, stream));
-            }
-            let context = driver::primary_ctx::retain(self.device).to("open a GPU")?;
-            driver::ctx::set_current(context).to("select a GPU")?;
-            let kind = driver::stream::StreamKind::NonBlocking;
-            let stream = driver::stream::create(kind).to("create a stream")?;
-            Ok(*self.context.get_or_init(|| (context, stream)))
-        }
-    }
-
-    /// Queues work on the GPU's stream, and waits for it.
-    fn complete(
-        &self,
-        action: &'static str,
-        queue: impl FnOnce(sys::CUstream) -> Result<(), DriverError>,
-    ) -> Result<(), Error> {
-        let (_, stream) = self.select()?;
-        let queued = queue(stream);
-        // SAFETY: the stream is alive.
-        queued.and(unsafe { driver::stream::synchronize(stream) }).to(action)
-    }
-}
-
-impl Drop for Gpu {
-    fn drop(&mut self) {
-        let Some(&(context, stream)) = self.context.get() else { return };
-        // SAFETY: all of these are ours and unused from here on. A failure leaves nothing to do.
-        unsafe {
-            let _ = driver::ctx::set_current(context);
-            let _ = driver::stream::destroy(stream);
-            for kernels in self.kernels.get_mut().values() {
-                let _ = driver::module::unload(kernels.module);
-            }
-            let _ = driver::primary_ctx::release(self.device);
-        }
-    }
+    gpus: &'static [Gpu],
+    /// Each GPU's only stream, made on first use.
+    streams: Vec<OnceCell<Stream>>,
 }
 
 /// The launches of one GPU, with all that is needed to make them.
 struct Queue<'a> {
-    gpu: &'a Gpu,
+    stream: &'a Stream,
     kernels: Kernels,
-    launch: Launch,
+    work: &'a Work,
     threads: u32,
 }
 
 impl Queue<'_> {
     unsafe fn launch(&self) -> Result<(), Error> {
-        let (_, stream) = self.gpu.select()?;
-        let Self { kernels, mut launch, threads, .. } = *self;
-        let (grid, block) = ((launch.block_count, 1, 1), (threads, 1, 1));
-        let (averages, part_bytes) = (launch.quotient_count > 0, launch.part_bytes);
-        let arguments = &mut [(&raw mut launch).cast()];
-        unsafe {
-            driver::launch_cooperative_kernel(kernels.run, grid, block, 0, stream, arguments)
-                .to("launch the kernel")?;
-            if averages {
-                launch_simple(kernels.divide, part_bytes, stream, arguments)
-                    .to("launch the division")?;
-            }
-        }
-        Ok(())
+        let (gpu, grid) = (self.stream.gpu, Grid { threads: self.threads, cooperative: true });
+        let _current = gpu.select()?;
+        unsafe { gpu.launch(self.kernels, self.work, grid, self.stream.handle) }
     }
 
     unsafe fn capture(&self, launches: u32) -> Result<Graph, Error> {
-        let (_, stream) = self.gpu.select()?;
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let Stream { gpu, handle: stream } = *self.stream;
+        let (driver, _current) = (gpu.driver, gpu.select()?);
         unsafe {
-            driver::stream::begin_capture(stream, mode).to("start to capture a graph")?;
+            driver.begin_capture(stream, CAPTURE_MODE_THREAD_LOCAL)?;
             let launched = (0..launches).try_for_each(|_| self.launch());
             // A capture must end even if a launch failed, or the stream stays unusable.
-            let captured = driver::stream::end_capture(stream).to("capture a graph");
-            let captured = launched.and(captured)?;
-            let mut graph = std::ptr::null_mut();
-            let made = sys::cuGraphInstantiateWithFlags(&raw mut graph, captured, 0).result();
-            made.and(driver::graph::destroy(captured)).to("instantiate a graph")?;
-            let graph = Graph(graph);
-            self.gpu.complete("upload a graph", |stream| driver::graph::upload(graph.0, stream))?;
+            let captured = launched.and(made(|graph| driver.end_capture(stream, graph)))?;
+            let executable = made(|executable| driver.instantiate(executable, captured, 0));
+            let graph = Graph(driver, driver.destroy_graph(captured).and(executable)?);
+            self.stream.complete(|driver, stream| driver.upload_graph(graph.1, stream))?;
             Ok(graph)
         }
     }
 }
 
-struct Graph(sys::CUgraphExec);
+struct Graph(&'static Driver, Handle);
 
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: the graph is ours, and its replays have ended.
-        let _ = unsafe { driver::graph::exec_destroy(self.0) };
+        let _ = unsafe { self.0.destroy_executable(self.1) };
     }
-}
-
-unsafe fn launch_simple(
-    kernel: sys::CUfunction,
-    bytes: u64,
-    stream: sys::CUstream,
-    arguments: &mut [*mut c_void],
-) -> Result<(), DriverError> {
-    let blocks =
-        bytes.div_ceil(PACK_BYTES * u64::from(SIMPLE_THREADS)).clamp(1, MOST_SIMPLE_BLOCKS);
-    let (grid, block) = ((blocks as u32, 1, 1), (SIMPLE_THREADS, 1, 1));
-    unsafe { driver::launch_kernel(kernel, grid, block, 0, stream, arguments) }
 }
 
 impl Cuda {
     pub fn open() -> Result<Self, Error> {
-        // SAFETY: the driver's initializers have no preconditions. Without it, cudarc would panic.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::NoGpu("NVIDIA's driver (libcuda) is not installed".into()));
+        match Gpu::all()? {
+            [] => Err(Error::NoGpu("the driver finds none".into())),
+            gpus => Ok(Self { gpus, streams: gpus.iter().map(|_| OnceCell::new()).collect() }),
         }
-        let gpus = driver::init()
-            .and_then(|()| (0..driver::device::get_count()?).map(Gpu::find).collect())
-            .map_err(|error| Error::NoGpu(reason(error)));
-        let gpus: Vec<Gpu> = gpus?;
-        if gpus.is_empty() {
-            return Err(Error::NoGpu("the driver finds none".into()));
-        }
-        Ok(Self { gpus, cubins: RefCell::default() })
     }
 
-    /// Compiles and loads them on first use.
-    fn kernels(&self, gpu: &Gpu, kind: KernelKind) -> Result<Kernels, Error> {
-        if let Some(&kernels) = gpu.kernels.borrow().get(&kind) {
-            return Ok(kernels);
+    fn stream(&self, gpu: usize) -> Result<&Stream, Error> {
+        if let Some(stream) = self.streams[gpu].get() {
+            return Ok(stream);
         }
-        if gpu.capability < LEAST_CAPABILITY {
-            return Err(Error::NoGpu(format!("the {} is older than Volta", gpu.name)));
-        }
-        let (mut cubins, key) = (self.cubins.borrow_mut(), (kind, gpu.capability));
-        if let Entry::Vacant(place) = cubins.entry(key) {
-            place.insert(compile_kernel(kind, gpu.capability)?.cubin);
-        }
-        gpu.select()?;
-        // SAFETY: the image is a cubin, and the module is alive. Asking for a function loads it,
-        // also where CUDA loads lazily, so that no first launch waits behind a spinning kernel.
-        let kernels = unsafe {
-            let image = cubins[&key].as_ptr().cast();
-            let module = driver::module::load_data(image).to("load the kernel")?;
-            let entry = |name: &CStr| {
-                driver::module::get_function(module, name.into()).to("load the kernel")
-            };
-            Kernels {
-                module,
-                run: entry(c"collsynth_run")?,
-                divide: entry(c"collsynth_divide")?,
-                add: entry(c"collsynth_add")?,
-            }
-        };
-        gpu.kernels.borrow_mut().insert(kind, kernels);
-        Ok(kernels)
+        let stream = Stream::new(&self.gpus[gpu])?;
+        Ok(self.streams[gpu].get_or_init(|| stream))
     }
 
     /// The most threads for each block with which all blocks of a launch are resident.
     fn resident_threads(&self, index: usize, launch: &Launch) -> Result<u32, Error> {
-        let gpu = &self.gpus[index];
-        let kernel = self.kernels(gpu, KernelKind::of(launch))?.run;
-        gpu.select()?;
-        let mut threads = MOST_THREADS;
+        let (gpu, blocks) = (&self.gpus[index], launch.block_count as usize);
+        let (kernels, mut threads) = (gpu.kernels(KernelKind::of(launch))?, MOST_THREADS);
         loop {
-            // SAFETY: the function's module is loaded in the current context.
-            let each = unsafe {
-                driver::occupancy::max_active_block_per_multiprocessor(kernel, threads as i32, 0)
-            };
-            let most = each.to("work out the occupancy")? as usize * gpu.multiprocessors as usize;
-            let blocks = launch.block_count as usize;
+            let most = gpu.resident_blocks(kernels, threads)?;
             if blocks <= most {
                 return Ok(threads);
             }
@@ -258,26 +94,6 @@ impl Cuda {
                 return Err(Error::NotResident { place: format!("GPU {index}"), blocks, most });
             }
             threads /= 2;
-        }
-    }
-
-    /// Lets kernels on `from` reach all memory of `to`, also what is allocated later.
-    fn connect(&self, from: usize, to: usize) -> Result<(), Error> {
-        let (near, far) = (&self.gpus[from], &self.gpus[to]);
-        let mut possible = 0;
-        // SAFETY: both devices came from the driver.
-        unsafe { sys::cuDeviceCanAccessPeer(&raw mut possible, near.device, far.device) }
-            .result()
-            .to("ask about peer access")?;
-        if possible == 0 {
-            return Err(Error::NoPeerAccess(from, to));
-        }
-        let (far_context, _) = far.select()?;
-        near.select()?;
-        // SAFETY: both contexts are alive.
-        match unsafe { sys::cuCtxEnablePeerAccess(far_context, 0) } {
-            sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-            outcome => outcome.result().to("enable peer access"),
         }
     }
 }
@@ -294,14 +110,16 @@ impl Backend for Cuda {
     }
 
     fn admit(&self, needs: &Needs) -> Result<u32, Error> {
-        for &(a, b) in &needs.peers {
-            self.connect(a, b)?;
-            self.connect(b, a)?;
+        for (from, to) in needs.peers.iter().flat_map(|&(a, b)| [(a, b), (b, a)]) {
+            if !self.gpus[from].can_reach(&self.gpus[to])? {
+                return Err(Error::NoPeerAccess(from, to));
+            }
+            self.gpus[from].connect(&self.gpus[to])?;
         }
         let mut threads = MOST_THREADS;
         for (index, (launch, &needed)) in needs.launches.iter().zip(&needs.bytes).enumerate() {
             threads = threads.min(self.resident_threads(index, launch)?);
-            let free = driver::mem_get_info().to("tell its free memory")?.0 as u64;
+            let free = self.gpus[index].free_bytes()?;
             if needed > free {
                 return Err(Error::Memory { place: format!("GPU {index}"), needed, free });
             }
@@ -310,54 +128,50 @@ impl Backend for Cuda {
     }
 
     fn allocate(&self, gpu: usize, bytes: u64) -> Result<u64, Error> {
-        self.gpus[gpu].select()?;
+        let (driver, _current) = (self.gpus[gpu].driver, self.gpus[gpu].select()?);
         // Not from a stream's pool, whose memory peer access does not cover.
         // SAFETY: a context is current.
-        unsafe { driver::malloc_sync(bytes as usize) }.to("allocate memory")
+        made(|address| unsafe { driver.allocate(address, bytes as usize) })
     }
 
     unsafe fn free(&self, region: Region) {
-        if self.gpus[region.gpu].select().is_ok() {
-            let _ = unsafe { driver::free_sync(region.address) };
+        let gpu = &self.gpus[region.gpu];
+        if let Ok(_current) = gpu.select() {
+            let _ = unsafe { gpu.driver.free(region.address) };
         }
     }
 
     unsafe fn write(&self, to: Region, bytes: &[u8]) -> Result<(), Error> {
-        self.gpus[to.gpu].complete("copy to a GPU", |stream| unsafe {
-            driver::memcpy_htod_async(to.address, bytes, stream)
+        self.stream(to.gpu)?.complete(|driver, stream| unsafe {
+            driver.write(to.address, bytes.as_ptr(), bytes.len(), stream)
         })
     }
 
     unsafe fn read(&self, from: Region, bytes: &mut [u8]) -> Result<(), Error> {
-        self.gpus[from.gpu].complete("copy from a GPU", |stream| unsafe {
-            driver::memcpy_dtoh_async(bytes, from.address, stream)
+        self.stream(from.gpu)?.complete(|driver, stream| unsafe {
+            driver.read(bytes.as_mut_ptr(), from.address, bytes.len(), stream)
         })
     }
 
     unsafe fn fill(&self, region: Region, byte: u8) -> Result<(), Error> {
-        self.gpus[region.gpu].complete("fill memory", |stream| unsafe {
-            driver::memset_d8_async(region.address, byte, region.bytes as usize, stream)
+        self.stream(region.gpu)?.complete(|driver, stream| unsafe {
+            driver.fill(region.address, byte, region.bytes as usize, stream)
         })
     }
 
-    unsafe fn run(
-        &self,
-        launches: &[Launch],
-        threads: u32,
-        repeat: Repeat,
-    ) -> Result<Duration, Error> {
+    unsafe fn run(&self, works: &[Work], threads: u32, repeat: Repeat) -> Result<Duration, Error> {
         let (mut queues, mut graphs) = (Vec::new(), Vec::new());
-        for (gpu, &launch) in self.gpus.iter().zip(launches).filter(|(_, l)| l.block_count > 0) {
-            let kernels = self.kernels(gpu, KernelKind::of(&launch))?;
-            let queue = Queue { gpu, kernels, launch, threads };
+        for (gpu, work) in works.iter().enumerate() {
+            let kernels = self.gpus[gpu].kernels(KernelKind::of(&work.launch))?;
+            let queue = Queue { stream: self.stream(gpu)?, kernels, work, threads };
             if repeat.graph_replays > 0 {
                 graphs.push(unsafe { queue.capture(repeat.launches) }?);
             }
             queues.push(queue);
         }
-        let replay = |(queue, graph): (&Queue, &Graph)| {
-            let (_, stream) = queue.gpu.select()?;
-            unsafe { driver::graph::launch(graph.0, stream) }.to("replay a graph")
+        let replay = |(queue, Graph(driver, graph)): (&Queue, &Graph)| {
+            let _current = queue.stream.gpu.select()?;
+            unsafe { driver.replay(*graph, queue.stream.handle) }
         };
 
         let start = Instant::now();
@@ -370,35 +184,24 @@ impl Backend for Cuda {
         };
         // Even after a failure: kernels that did start use the memory until their deadline.
         for queue in &queues {
-            outcome = outcome.and(queue.gpu.complete("run the kernel", |_| Ok(())));
+            outcome = outcome.and(queue.stream.complete(|_, _| Ok(())));
         }
         outcome.map(|()| start.elapsed())
     }
 
-    unsafe fn issue(
-        &self,
-        arithmetic: Arithmetic,
-        operations: &[Operation],
-    ) -> Result<Duration, Error> {
-        let gpu = &self.gpus[0];
-        let add = self.kernels(gpu, KernelKind { arithmetic, low_latency: false })?.add;
-        let issue = |stream, &Operation { to, from, adds }: &Operation| unsafe {
-            if !adds {
-                return driver::memcpy_dtod_async(
-                    to.address,
-                    from.address,
-                    to.bytes as usize,
-                    stream,
-                );
+    unsafe fn issue(&self, operations: &[Operation]) -> Result<Duration, Error> {
+        let (gpu, stream) = (&self.gpus[0], self.stream(0)?);
+        let kernels = gpu.kernels(KernelKind::new(DataType::F32, Operator::Sum, false))?;
+        let issue = |&Operation { to, from, adds }: &Operation| unsafe {
+            if adds {
+                let sum = Sweep::add(to.address, from.address, to.bytes);
+                gpu.sweep(kernels, &sum, MOST_BLOCKS_THAT_ADD, stream.handle)
+            } else {
+                gpu.driver.copy(to.address, from.address, to.bytes as usize, stream.handle)
             }
-            let mut values = [to.address, from.address, to.bytes];
-            let arguments = &mut values.each_mut().map(|value| std::ptr::from_mut(value).cast());
-            launch_simple(add, to.bytes, stream, arguments)
         };
         let start = Instant::now();
-        gpu.complete("copy and add", |stream| {
-            operations.iter().try_for_each(|operation| issue(stream, operation))
-        })?;
+        stream.complete(|_, _| operations.iter().try_for_each(issue))?;
         Ok(start.elapsed())
     }
 }

@@ -1,47 +1,29 @@
 //! Runs the kernel's host build. Each stand-in GPU has its own launches, as a real one has.
 
 use std::alloc::Layout;
-use std::io;
 use std::time::{Duration, Instant};
 
 use collsynth_model::MAX_RANKS;
+use collsynth_runtime::tables::Sweep;
+use collsynth_runtime::{HostKernel, Work};
 
 use super::{Backend, Needs, Operation, Region, Repeat};
 use crate::Error;
-use crate::tables::{Arithmetic, Launch};
 
 /// Half of Linux's usual limit on memory maps, of which a thread takes two, less some to spare.
 const MAX_THREADS: usize = 30_000;
 /// A check holds this many parts in memory beside the buffers.
 const PARTS_TO_CHECK: u64 = 2;
 
-type Run = unsafe extern "C" fn(*const Launch, u32, u32, u64, *mut u64) -> i32;
-
-unsafe extern "C" {
-    fn collsynth_host_run(
-        launches: *const Launch,
-        count: u32,
-        threads: u32,
-        repeats: u64,
-        elapsed_ns: *mut u64,
-    ) -> i32;
-    fn collsynth_host_add(arithmetic: Arithmetic, to: *mut u8, from: *const u8, bytes: u64);
-}
-
 pub struct Host {
     threads: u32,
-    run: Run,
-    _library: Option<libloading::Library>,
+    kernel: HostKernel,
 }
 
 impl Host {
-    pub fn new(threads: u32, library: Option<libloading::Library>) -> Self {
+    pub fn new(threads: u32, kernel: HostKernel) -> Self {
         assert!(threads.is_power_of_two(), "a block has a power of two of threads");
-        let run = library.as_ref().map_or(collsynth_host_run as Run, |library| {
-            // SAFETY: the library is built from the same source as the function that we link.
-            *unsafe { library.get("collsynth_host_run") }.expect("host.cpp defines it")
-        });
-        Self { threads, run, _library: library }
+        Self { threads, kernel }
     }
 }
 
@@ -105,35 +87,16 @@ impl Backend for Host {
         Ok(())
     }
 
-    unsafe fn run(
-        &self,
-        launches: &[Launch],
-        threads: u32,
-        repeat: Repeat,
-    ) -> Result<Duration, Error> {
-        let launches: Vec<_> = launches.iter().filter(|l| l.block_count > 0).copied().collect();
-        let (count, mut elapsed_ns) = (launches.len() as u32, 0);
-        match unsafe {
-            (self.run)(launches.as_ptr(), count, threads, repeat.total(), &raw mut elapsed_ns)
-        } {
-            0 => Ok(Duration::from_nanos(elapsed_ns)),
-            errno => {
-                let blocks = launches.iter().map(|launch| launch.block_count as usize).sum();
-                Err(Error::Threads(blocks, io::Error::from_raw_os_error(errno)))
-            }
-        }
+    unsafe fn run(&self, works: &[Work], threads: u32, repeat: Repeat) -> Result<Duration, Error> {
+        unsafe { self.kernel.run(works, threads, repeat.total()) }
     }
 
-    unsafe fn issue(
-        &self,
-        arithmetic: Arithmetic,
-        operations: &[Operation],
-    ) -> Result<Duration, Error> {
+    unsafe fn issue(&self, operations: &[Operation]) -> Result<Duration, Error> {
         let start = Instant::now();
         for &Operation { to, from, adds } in operations {
             let (target, source) = (to.address as *mut u8, from.address as *const u8);
             if adds {
-                unsafe { collsynth_host_add(arithmetic, target, source, to.bytes) };
+                unsafe { HostKernel::sweep(&Sweep::add(to.address, from.address, to.bytes)) };
             } else {
                 unsafe { target.copy_from(source, to.bytes as usize) };
             }

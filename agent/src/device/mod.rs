@@ -2,15 +2,14 @@
 
 mod cuda;
 mod host;
-mod nvrtc;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-pub use nvrtc::{KernelKind, compile_kernel};
+use collsynth_runtime::tables::Launch;
+use collsynth_runtime::{HostKernel, Work};
 
 use crate::Error;
-use crate::tables::{Arithmetic, Launch};
 
 /// Some memory on one GPU.
 #[derive(Clone, Copy, Debug)]
@@ -57,9 +56,10 @@ impl Repeat {
 }
 
 /// What a run asks of a device.
-pub(crate) struct Needs<'a> {
+#[derive(Default)]
+pub(crate) struct Needs {
     /// By GPU. Their addresses are not yet real.
-    pub launches: &'a [Launch],
+    pub launches: Vec<Launch>,
     pub bytes: Vec<u64>,
     /// The pairs of GPUs that write to each other's memory.
     pub peers: BTreeSet<(usize, usize)>,
@@ -90,19 +90,10 @@ pub(crate) trait Backend {
     unsafe fn write(&self, to: Region, bytes: &[u8]) -> Result<(), Error>;
     unsafe fn read(&self, from: Region, bytes: &mut [u8]) -> Result<(), Error>;
     unsafe fn fill(&self, region: Region, byte: u8) -> Result<(), Error>;
-    /// `launches` is by GPU. Returns the time of all repeats.
-    unsafe fn run(
-        &self,
-        launches: &[Launch],
-        threads: u32,
-        repeat: Repeat,
-    ) -> Result<Duration, Error>;
-    /// Does the operations in order, and returns their time. Additions need aligned, whole packs.
-    unsafe fn issue(
-        &self,
-        arithmetic: Arithmetic,
-        operations: &[Operation],
-    ) -> Result<Duration, Error>;
+    /// `works` is by GPU. Returns the time of all repeats.
+    unsafe fn run(&self, works: &[Work], threads: u32, repeat: Repeat) -> Result<Duration, Error>;
+    /// Does the operations in order, and returns their time. Additions need aligned, whole packs of f32.
+    unsafe fn issue(&self, operations: &[Operation]) -> Result<Duration, Error>;
 }
 
 pub struct Device {
@@ -123,7 +114,10 @@ impl Device {
 
     /// With more than one thread for each block, the kernel's barriers matter as on a GPU.
     pub fn host_with_threads(threads_per_block: u32) -> Self {
-        Self { backend: Box::new(host::Host::new(threads_per_block, None)), is_gpu: false }
+        Self {
+            backend: Box::new(host::Host::new(threads_per_block, HostKernel::built_in())),
+            is_gpu: false,
+        }
     }
 
     /// Like [`Self::host_with_threads`], on another build of the kernel, such as a sanitized one.
@@ -131,7 +125,8 @@ impl Device {
     /// # Safety
     /// `library` must be built from `kernel/host.cpp`.
     pub unsafe fn host_from_library(threads_per_block: u32, library: libloading::Library) -> Self {
-        Self { backend: Box::new(host::Host::new(threads_per_block, Some(library))), is_gpu: false }
+        let kernel = unsafe { HostKernel::from_library(library) };
+        Self { backend: Box::new(host::Host::new(threads_per_block, kernel)), is_gpu: false }
     }
 
     pub fn is_gpu(&self) -> bool {

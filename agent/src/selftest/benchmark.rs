@@ -8,8 +8,7 @@ use serde::Serialize;
 use super::RANKS_ON_ONE_GPU as RANKS;
 use super::programs::{Shape, allreduce, program};
 use crate::device::Operation;
-use crate::tables::Arithmetic;
-use crate::{DataType, Device, Error, Executor, Operator, Options, Repeat};
+use crate::{DataType, Device, Error, Executor, Options, Repeat};
 
 const LEAST_BANDWIDTH_RATIO: f64 = 0.8;
 const MOST_LATENCY_RATIO: f64 = 1.0 / 3.0;
@@ -66,9 +65,8 @@ fn seconds(mut measure: impl FnMut() -> Result<Duration, Error>) -> Result<f64, 
 
 /// The time of one round of `operations`, of `rounds` that are issued back to back.
 fn issue(executor: &Executor, operations: &[Operation], rounds: u32) -> Result<Duration, Error> {
-    let sum = Arithmetic::new(DataType::F32, Operator::Sum);
     // SAFETY: the callers name only the executor's buffers, and add whole, aligned chunks.
-    let all = unsafe { executor.device.backend().issue(sum, &operations.repeat(rounds as usize)) };
+    let all = unsafe { executor.device.backend().issue(&operations.repeat(rounds as usize)) };
     Ok(all? / rounds)
 }
 
@@ -96,7 +94,7 @@ fn bandwidth(device: &Device) -> Result<Bandwidth, Error> {
             (kernel_gigabytes_per_second, best) = (rate, rings);
         }
         // Each rank's buffers in turn, so that the copy too cannot live in a cache.
-        let ranks = executor.layout.ranks.iter();
+        let ranks = executor.buffers.iter();
         let copies: Vec<_> = ranks
             .map(|rank| Operation { to: rank.output, from: rank.input, adds: false })
             .collect();
@@ -131,7 +129,7 @@ fn latency(device: &Device) -> Result<Latency, Error> {
     schedule.transfers.sort();
     let operation = |&Transfer { from, to, chunk, arrival, .. }: &Transfer| {
         let on = |rank: usize| {
-            executor.layout.ranks[rank].output.part(chunk as usize, SMALL_SIZE / RANKS as u64)
+            executor.buffers[rank].output.part(chunk as usize, SMALL_SIZE / RANKS as u64)
         };
         Operation { to: on(to), from: on(from), adds: arrival == Arrival::Reduce }
     };

@@ -28,7 +28,7 @@ fn assert_agrees(data_type: DataType, widen: fn(u16) -> f32, narrow: fn(f32) -> 
             let expected = widen(narrow(match operator {
                 Operator::Sum => x + y,
                 Operator::Prod => x * y,
-                Operator::Avg => widen(narrow(x + y)) / 2.0,
+                Operator::Avg => widen(narrow(x / 2.0)) + widen(narrow(y / 2.0)),
                 Operator::Min => numbers.min_by(f32::total_cmp).unwrap_or(f32::NAN),
                 Operator::Max => numbers.max_by(f32::total_cmp).unwrap_or(f32::NAN),
             }));

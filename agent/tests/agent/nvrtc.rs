@@ -1,6 +1,7 @@
 //! The kernel compiles for real GPUs. That needs NVRTC, but no GPU.
 
-use collsynth_agent::{DataType, KernelKind, Operator, compile_kernel};
+use collsynth_agent::{DataType, Operator};
+use collsynth_runtime::cuda::{KernelKind, compile_kernel};
 
 use crate::support::path_from;
 
@@ -9,9 +10,12 @@ fn assert_compiles_cleanly(capability: u32) {
     if path_from("COLLSYNTH_NVRTC").is_none() {
         return;
     }
-    for (index, data_type) in (capability as usize / 10 / 3..).zip(DataType::ALL) {
-        let (operator, low_latency) = (Operator::ALL[index % 5], index % 2 == 0);
-        let kind = KernelKind::new(data_type, operator, low_latency);
+    let kinds = (capability as usize / 10 / 3..).zip(DataType::ALL).map(|(index, data_type)| {
+        KernelKind::new(data_type, Operator::ALL[index % 5], index % 2 == 0)
+    });
+    // An average of narrow floats takes the most registers.
+    let averages = [DataType::F16, DataType::Bf16].map(|narrow| KernelKind::new(narrow, Operator::Avg, false));
+    for kind in kinds.chain(averages) {
         let compiled = compile_kernel(kind, capability).unwrap_or_else(|error| panic!("{error}"));
         let log = compiled.log;
         eprintln!("{kind:?}\n{log}");
@@ -21,7 +25,7 @@ fn assert_compiles_cleanly(capability: u32) {
         assert_eq!(warnings.count(), 0, "{kind:?}: {log}");
         // Local memory is slow, and growing it would make a launch wait for running kernels.
         let in_registers = log.matches(" 0 bytes stack frame, 0 bytes spill stores").count();
-        assert_eq!(in_registers, 3, "{kind:?}: {log}");
+        assert_eq!(in_registers, 2, "{kind:?}: {log}");
     }
 }
 

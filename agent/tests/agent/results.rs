@@ -9,7 +9,7 @@ use collsynth_model::{
     Block, Collective, Custom, CustomOutput, Kind, Op, Program, Protocol, RankProgram, Slot,
 };
 
-use crate::support::{input, output, scratch, step, two_ranks, verified};
+use crate::support::{input, output, ring_allreduce, scratch, step, two_ranks, verified};
 
 const NONE: Slot = Slot::UNUSED;
 
@@ -118,7 +118,7 @@ fn a_custom_collective_is_checked_against_its_own_tables() {
     ));
 }
 
-/// Each rank sends its input and gets the other's. A direct write could land before the send.
+/// Each rank sends its input and gets the other's.
 #[test]
 fn an_in_place_exchange_does_not_overwrite_what_is_still_to_be_sent() {
     let steps = |rank: u32| {
@@ -169,5 +169,68 @@ fn narrow_floats_are_checked_exactly_on_hundreds_of_ranks() {
             let wrong = Executor::new(&device, &program, options).unwrap().check(0, Repeat::ONCE);
             assert_eq!(wrong.unwrap(), 0, "{options:?}");
         }
+    }
+}
+
+#[test]
+fn any_ranks_may_call_in_place_while_the_others_do_not() {
+    for seed in 0..200 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (kind, ranks) = (random.choice(Kind::STANDARD).unwrap(), random.usize(2..=6));
+        let collective = Collective::new(kind, ranks, random.usize(..ranks)).unwrap();
+        let schedule = programs::schedule(&collective, random.choice(Shape::ALL).unwrap(), random.u32(1..=7));
+        let compiling = collsynth_compile::Options {
+            either_placement: true,
+            protocol: random.choice(Protocol::SAFE).unwrap(),
+            tile_bytes: random.choice([48, 1 << 20]).unwrap(),
+            paired: random.bool(),
+            ..Default::default()
+        };
+        let program = programs::program(&schedule, &compiling);
+        let reduces = matches!(kind, Kind::Allreduce | Kind::ReduceScatter | Kind::Reduce);
+        assert!(!reduces || collsynth_runtime::averages_in_place(&program), "seed {seed}");
+        let options = Options {
+            data_type: random.choice(DataType::ALL).unwrap(),
+            operator: random.choice([Operator::Sum, Operator::Avg]).unwrap(),
+            elements_per_part: random.choice([1, 13, 64, 251]).unwrap(),
+            misalignment: random.u8(..2),
+            in_place_on: random.u64(1..1 << ranks),
+            ..Options::default()
+        };
+        let device = Device::host();
+        let mut executor = Executor::new(&device, &program, options).unwrap();
+        executor.inject(Trouble { most_delay_ns: 20_000, ..Trouble::default() });
+        assert_eq!(executor.check(0, Repeat::ONCE).unwrap(), 0, "seed {seed}: {kind} {options:?}");
+    }
+}
+
+/// A rank's 40 MiB of scratch hold only two tiles of each of these 200 chunks.
+#[test]
+fn later_tiles_take_over_the_scratch_of_earlier_ones() {
+    let block = |send_to, receive_from, steps| Block { send_to, receive_from, channel: 0, steps };
+    let root = vec![step(Op::Send, input(0), NONE, 1), step(Op::Copy, input(0), output(0), 1)];
+    let mut program = two_ranks(Collective::new(Kind::Broadcast, 2, 0).unwrap(), 1, [root, vec![]]);
+    let mut copy = step(Op::Copy, scratch(199), output(0), 1);
+    copy.after = Some(collsynth_model::StepRef { block: 0, step: 0 });
+    let receive = vec![step(Op::Receive, NONE, scratch(199), 1)];
+    program.ranks[0].blocks[0].receive_from = None;
+    let blocks = vec![block(None, Some(0), receive), block(None, None, vec![copy]), Block::default()];
+    program.ranks[1] = RankProgram { scratch_chunks: 200, blocks };
+    let (device, program) = (Device::host(), verified(Program { tile_bytes: 100 << 10, ..program }));
+    let options = Options { elements_per_part: 1 << 20, ..Options::default() };
+    let mut executor = Executor::new(&device, &program, options).unwrap();
+    executor.inject(Trouble { most_delay_ns: 5_000_000, ..Trouble::default() });
+    assert_eq!(executor.check(0, Repeat::launches(3)).unwrap(), 0);
+}
+
+/// An LL flag holds 16 bits of its launch's number.
+#[test]
+fn results_are_right_after_the_launch_numbers_come_round() {
+    let (device, program) = (Device::host(), ring_allreduce(2, Protocol::Ll));
+    let options = Options { elements_per_part: 8, ..Options::default() };
+    let mut executor = Executor::new(&device, &program, options).unwrap();
+    for seed in 0..2 {
+        executor.run(Repeat::launches((1 << 15) - 2)).unwrap();
+        assert!((0..4).all(|round| executor.check(4 * seed + round, Repeat::ONCE).unwrap() == 0));
     }
 }

@@ -16,7 +16,7 @@ const TEST: &str = "sanitizer::the_kernel_has_no_race";
 const RACE_STATUS: i32 = 66;
 
 fn run_programs(kernel: &Path) {
-    let kinds = [Kind::Allreduce, Kind::Allgather, Kind::Alltoall, Kind::Scan];
+    let kinds = [Kind::Allreduce, Kind::Allgather, Kind::Alltoall, Kind::Scan, Kind::Gather];
     for (index, kind) in kinds.into_iter().enumerate() {
         for (shape, in_place) in Shape::ALL.into_iter().flat_map(|s| [(s, false), (s, true)]) {
             for (protocol, threads) in [(Protocol::Simple, 2 << (index % 2)), (Protocol::Ll, 2)] {
@@ -41,7 +41,7 @@ fn run_programs(kernel: &Path) {
                 };
                 let mut executor = Executor::new(&device, &program, options).unwrap();
                 executor.inject(Trouble { most_delay_ns: 20_000, ..Trouble::default() });
-                executor.run(Repeat::launches(3)).unwrap();
+                executor.run(Repeat::launches(4)).unwrap();
                 assert_eq!(executor.check(0, Repeat::ONCE).unwrap(), 0);
             }
         }
@@ -88,7 +88,7 @@ fn a_missing_barrier_fence_or_wait_shows_as_a_race() {
         ("thread.all(missing == Awaited::Nothing)", "(missing == Awaited::Nothing)"),
         ("thread.fence_gpu();", ""),
         ("thread.fence_system();", ""),
-        ("!reaches(block.out.entered, first_pass + 1, seen_entered)", "false"),
+        ("!reaches(block.entered, launch_number - 1)", "false"),
     ] {
         let report = expect_under_sanitizer(old, new, RACE_STATUS);
         assert!(report.contains("ThreadSanitizer: data race"), "without `{old}`: {report}");

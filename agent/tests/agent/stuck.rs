@@ -52,9 +52,13 @@ fn a_sender_stops_at_a_full_fifo() {
     assert!(stall.ends_with("for room to send to rank 1, block 0"), "{stall}");
 }
 
+/// The first launch fits into the FIFO, and the second must wait.
 #[test]
-fn a_sender_writes_to_no_buffer_of_a_rank_that_has_not_started() {
-    let stall = stall_without(1, &broadcast(output), 2);
+fn a_sender_stays_within_a_launch_of_its_receiver() {
+    let root = vec![step(Op::Send, input(0), Slot::UNUSED, 1), step(Op::Copy, input(0), output(0), 1)];
+    let other = vec![step(Op::Receive, Slot::UNUSED, output(0), 1)];
+    let program = two_ranks(Collective::new(Kind::Broadcast, 2, 0).unwrap(), 1, [root, other]);
+    let stall = stall_without(1, &verified(Program { tile_bytes: 1024, ..program }), 2);
     assert!(stall.contains("rank 0, block 0, step 0"), "{stall}");
     assert!(stall.ends_with("for the start of rank 1, block 0"), "{stall}");
 }

@@ -104,7 +104,7 @@ pub fn expect_status(command: &mut Command, status: i32) -> (String, String) {
 }
 
 pub fn kernel_folder() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("kernel")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../runtime/kernel")
 }
 
 pub fn build_library(source: &Path, library: &Path, flags: &[&str]) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use clap::{ValueEnum, value_parser};
+use clap::value_parser;
 use collsynth_agent::{DataType, Device, Executor, Operator, Options, Repeat, protocol_used};
 use collsynth_model::{Program, Protocol, format_size, parse_size};
 use collsynth_verify::Verified;
@@ -35,10 +35,10 @@ pub struct Arguments {
     #[arg(short = 'i', long, value_parser = parse_size, conflicts_with = "stepfactor", value_name = "SIZE")]
     stepbytes: Option<u64>,
     /// The type of the elements
-    #[arg(short, long, default_value = "f32", ignore_case = true, value_parser = one_or_all::<DataType>(), value_name = "TYPE")]
+    #[arg(short, long, default_value = "f32", ignore_case = true, value_parser = one_or_all(&TYPES), value_name = "TYPE")]
     datatype: OneOrAll<DataType>,
     /// How elements are reduced
-    #[arg(short, long, default_value = "sum", ignore_case = true, value_parser = one_or_all::<Operator>())]
+    #[arg(short, long, default_value = "sum", ignore_case = true, value_parser = one_or_all(&OPERATORS))]
     op: OneOrAll<Operator>,
     /// Timed launches at each size
     #[arg(short = 'n', long, default_value_t = 20, value_parser = value_parser!(u32).range(1..), value_name = "N")]
@@ -65,11 +65,36 @@ pub struct Arguments {
 #[derive(Clone)]
 struct OneOrAll<T>(Vec<T>);
 
-fn one_or_all<T: ValueEnum + Send + Sync + 'static>() -> impl TypedValueParser<Value = OneOrAll<T>>
-{
-    let names = T::value_variants().iter().filter_map(T::to_possible_value);
-    PossibleValuesParser::new(names.chain([PossibleValue::new("all")])).map(|name| {
-        OneOrAll(T::from_str(&name, true).map_or(T::value_variants().to_vec(), |one| vec![one]))
+/// Each value, with its name and those that nccl-tests has for it.
+type Names<T> = [(T, &'static str, &'static [&'static str])];
+
+static TYPES: [(DataType, &str, &[&str]); 10] = [
+    (DataType::F16, "f16", &["half", "float16"]),
+    (DataType::Bf16, "bf16", &["bfloat16"]),
+    (DataType::F32, "f32", &["float", "float32"]),
+    (DataType::F64, "f64", &["double", "float64"]),
+    (DataType::I8, "i8", &["int8"]),
+    (DataType::U8, "u8", &["uint8"]),
+    (DataType::I32, "i32", &["int32", "int"]),
+    (DataType::I64, "i64", &["int64"]),
+    (DataType::U32, "u32", &["uint32"]),
+    (DataType::U64, "u64", &["uint64"]),
+];
+
+static OPERATORS: [(Operator, &str, &[&str]); 5] = [
+    (Operator::Sum, "sum", &[]),
+    (Operator::Prod, "prod", &[]),
+    (Operator::Min, "min", &[]),
+    (Operator::Max, "max", &[]),
+    (Operator::Avg, "avg", &[]),
+];
+
+fn one_or_all<T: Copy + Send + Sync>(names: &'static Names<T>) -> impl TypedValueParser<Value = OneOrAll<T>> {
+    let possible = |(_, name, others): &(T, &'static str, &'static [&str])| PossibleValue::new(*name).aliases(*others);
+    PossibleValuesParser::new(names.iter().map(possible).chain([PossibleValue::new("all")])).map(move |given| {
+        let all = given.eq_ignore_ascii_case("all");
+        let meant = names.iter().filter(|row| all || possible(row).matches(&given, true));
+        OneOrAll(meant.map(|row| row.0).collect())
     })
 }
 
@@ -94,9 +119,9 @@ pub fn run(arguments: &Arguments, device: DeviceName, json: bool) -> Result<(), 
                     data_type,
                     operator,
                     elements_per_part: size / data_type.bytes() / first.collective.parts() as u64,
-                    misalignment: 0,
                     gpus: Some(gpus),
                     timeout: Duration::from_secs(arguments.timeout),
+                    ..Options::default()
                 };
                 let measure = |program| arguments.measure(&device, program, options, checks);
                 let line = loaded.programs.iter().map(measure).collect::<Result<Vec<_>, _>>()?;

@@ -1,0 +1,252 @@
+//! Our state for one of the job's communicators: the route that each class of calls takes.
+
+use std::borrow::Cow;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
+use std::time::Duration;
+
+use collsynth_model::Rank;
+use collsynth_runtime::cuda::Handle;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::call::{Call, Class};
+use crate::decide::{self, AbortWords, Memory, Ready, Team, Times};
+use crate::meeting::{Meeting, poll, poll_for};
+use crate::process::{self, lock};
+use crate::real::{CUDA_ERROR, SUCCESS, Status};
+use crate::report::{self, Tally};
+
+static COMMS: RwLock<FxHashMap<Handle, Arc<Comm>>> =
+    RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
+
+pub struct Identity {
+    pub handle: Handle,
+    /// The same on all ranks, and on no other communicator.
+    pub name: String,
+    pub rank: Rank,
+    pub ranks: usize,
+    /// CUDA's ordinal.
+    pub device: usize,
+    /// What the job allows NCCL.
+    pub most_blocks: usize,
+}
+
+pub struct Comm {
+    pub identity: Identity,
+    // These three serve a thread that aborts while another holds the state.
+    stopped: AtomicBool,
+    aborted: AtomicBool,
+    pub abort_words: OnceLock<AbortWords>,
+    children: Mutex<FxHashMap<String, u32>>,
+    state: Mutex<State>,
+}
+
+pub struct State {
+    /// The collectives so far, which is the same number on all ranks.
+    pub calls: u64,
+    /// Why every call goes to NCCL.
+    barred: Option<String>,
+    pub routes: FxHashMap<Class, Route>,
+    pub team: Option<Team>,
+    /// From the first plan that is kept. Until then NCCL's calls need no chain.
+    pub is_chained: bool,
+}
+
+#[derive(Default)]
+pub struct Route {
+    pub is_decided: bool,
+    /// `None` for NCCL.
+    pub plan: Option<Arc<Ready>>,
+    /// Why calls went to NCCL, if any did.
+    pub reason: Cow<'static, str>,
+    pub plan_id: Option<String>,
+    pub times: Option<Times>,
+    pub tally: Tally,
+}
+
+pub fn register(identity: Identity, meeting: Result<Meeting, String>) {
+    let barred = meeting.as_ref().err().cloned();
+    let team = meeting.ok().map(Team::new);
+    let state = State { calls: 0, barred, routes: FxHashMap::default(), team, is_chained: false };
+    let comm = Comm {
+        identity,
+        stopped: false.into(),
+        aborted: false.into(),
+        abort_words: OnceLock::new(),
+        children: Mutex::default(),
+        state: state.into(),
+    };
+    COMMS.write().unwrap_or_else(PoisonError::into_inner).insert(comm.identity.handle, comm.into());
+}
+
+#[inline]
+pub fn find(handle: Handle) -> Option<Arc<Comm>> {
+    COMMS.read().unwrap_or_else(PoisonError::into_inner).get(&handle).cloned()
+}
+
+pub fn all() -> Vec<Arc<Comm>> {
+    COMMS.read().unwrap_or_else(PoisonError::into_inner).values().cloned().collect()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Finalize,
+    Revoke,
+    Destroy,
+    Abort,
+}
+
+/// What must come before NCCL's side of an ending.
+pub fn begin_ending(handle: Handle, ending: Ending) -> Option<Arc<Comm>> {
+    let comm = find(handle)?;
+    if ending == Ending::Abort {
+        comm.aborted.store(true, SeqCst);
+    }
+    if matches!(ending, Ending::Abort | Ending::Revoke) {
+        comm.stop();
+        // A race may be about to call NCCL with this handle. It sees the flag within this time.
+        drop(comm.try_lock());
+    }
+    if matches!(ending, Ending::Abort | Ending::Destroy) {
+        COMMS.write().unwrap_or_else(PoisonError::into_inner).remove(&handle);
+    }
+    Some(comm)
+}
+
+impl Comm {
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Gives up after a second, since the thread that has the lock may be stuck in NCCL.
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
+        let mut state = None;
+        poll_for(Duration::from_secs(1), || {
+            state = self.state.try_lock().ok();
+            state.is_some()
+        });
+        state
+    }
+
+    /// A name for the next child of this sort, on which all ranks that make it agree.
+    pub fn next_child(&self, sort: &str) -> String {
+        let number = *lock(&self.children).entry(sort.into()).and_modify(|n| *n += 1).or_default();
+        format!("{} {sort} {number}", self.identity.name)
+    }
+
+    /// Ends our kernels and our waits. NCCL answers all later calls.
+    pub fn stop(&self) {
+        self.stopped.store(true, SeqCst);
+        if let Some(words) = self.abort_words.get() {
+            words.abort();
+        }
+    }
+
+    #[inline]
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.load(SeqCst)
+    }
+
+    /// NCCL may then have freed the handle.
+    #[inline]
+    pub fn is_aborted(&self) -> bool {
+        self.aborted.load(SeqCst)
+    }
+
+    /// What must come after NCCL's side of an ending.
+    pub fn finish_ending(&self, ending: Ending) {
+        let mut state = self.lock();
+        if ending != Ending::Abort {
+            poll(|| state.memory().is_none_or(|memory| memory.chain.is_idle()).then_some(()));
+        }
+        if matches!(ending, Ending::Finalize | Ending::Revoke) {
+            return state.bar("the communicator was ended".into());
+        }
+        report::keep(&self.identity, &state);
+        if let Some(memory) = state.team.take().and_then(|team| team.memory) {
+            // Freeing waits for the whole GPU, on which another communicator may still hang.
+            memory.retire(ending == Ending::Destroy);
+        }
+        drop(state);
+        report::write();
+    }
+}
+
+impl State {
+    /// Only for a cause that all ranks have at the same call.
+    pub fn bar(&mut self, reason: String) {
+        self.barred.get_or_insert(reason);
+    }
+
+    pub fn barred(&self) -> Option<&str> {
+        self.barred.as_deref()
+    }
+
+    pub fn memory(&mut self) -> Option<&mut Memory> {
+        self.team.as_mut()?.memory.as_mut()
+    }
+
+    pub fn route(&mut self, class: Class) -> &mut Route {
+        self.routes.entry(class).or_insert_with(|| match class.refusal {
+            Some(refusal) => {
+                Route { is_decided: true, reason: refusal.reason().into(), ..Route::default() }
+            }
+            None => Route::default(),
+        })
+    }
+
+    /// Counts a call. Returns its number if the ranks have yet to decide on its class.
+    #[inline]
+    pub fn number(&mut self, class: Class) -> Option<u64> {
+        self.calls += 1;
+        (self.barred.is_none() && !self.route(class).is_decided).then_some(self.calls)
+    }
+
+    /// The plan that a call takes, if any. This goes into the report.
+    #[inline]
+    pub fn choose(&mut self, comm: &Comm, class: Class, call: &Call) -> Option<Arc<Ready>> {
+        let is_open = self.barred.is_none() && !comm.is_stopped();
+        let route = self.route(class);
+        let plan = route.plan.as_ref().filter(|_| is_open).cloned();
+        route.tally.add(call.size(comm.identity.ranks), plan.is_some());
+        plan
+    }
+
+    /// # Safety
+    /// As NCCL documents for the call.
+    #[inline]
+    pub unsafe fn launch(&mut self, comm: &Comm, plan: &Ready, call: &Call) -> Status {
+        let Some(memory) = self.memory() else { return CUDA_ERROR };
+        match unsafe { decide::launch(memory, plan, call, comm.identity.rank) } {
+            Ok(()) => SUCCESS,
+            Err(error) => {
+                process::say(&format!("collsynth: error: {error}\n"));
+                CUDA_ERROR
+            }
+        }
+    }
+
+    /// Before NCCL queues a kernel. If CUDA refuses the stream, NCCL will say so itself.
+    #[inline]
+    pub unsafe fn before_nccl(&mut self, stream: Handle) -> Option<Link> {
+        let memory = if self.is_chained { self.memory() } else { None }?;
+        let _current = memory.gpu.select().ok()?;
+        Some(Link { stream, capture: unsafe { memory.chain.wait(stream) }.ok()? })
+    }
+
+    #[inline]
+    pub unsafe fn after_nccl(&mut self, link: Link) {
+        if let Some(memory) = self.memory()
+            && let Ok(_current) = memory.gpu.select()
+        {
+            let _ = unsafe { memory.chain.record(link.stream, link.capture) };
+        }
+    }
+}
+
+/// A kernel of NCCL's that is to join the chain.
+pub struct Link {
+    stream: Handle,
+    capture: Option<u64>,
+}

@@ -1,0 +1,274 @@
+//! How the ranks decide on the route of a class: they get a plan, load it, and race it.
+//!
+//! Each stage ends in a round of the meeting, in which a rank also tells of its failures. State
+//! that a route depends on changes only after a round, and so on all ranks or on none.
+
+mod machine;
+mod memory;
+mod plans;
+mod race;
+mod ready;
+mod session;
+mod staged;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use collsynth_model::{Kind, Rank};
+use collsynth_runtime::Error;
+use collsynth_runtime::cuda::{Gpu, is_done};
+use rustc_hash::FxHashMap;
+
+use self::machine::Machine;
+pub use self::memory::{AbortWords, Memory};
+use self::plans::Offer;
+pub use self::race::Times;
+pub use self::ready::{Ready, launch};
+use self::session::{Session, Stop};
+use crate::call::{Call, Class};
+use crate::chain::{Relaxed, capture_of};
+use crate::comm::{Comm, Route};
+use crate::meeting::{Meeting, poll_for};
+use crate::process::{self, SETTINGS};
+
+/// How long a rank waits for its stream, and then for its peers, before it takes NCCL for this
+/// call. NCCL would not have waited, and the job may count on that.
+const ARRIVAL_PATIENCE: Duration = Duration::from_secs(20);
+
+/// A call whose class has no route yet.
+pub struct Question {
+    pub comm: Arc<Comm>,
+    pub call: Call,
+    pub class: Class,
+    pub number: u64,
+}
+
+/// What the ranks of a communicator have set up together.
+pub struct Team {
+    meeting: Meeting,
+    machine: Option<Machine>,
+    pub memory: Option<Memory>,
+    /// By collective, root and size.
+    offers: FxHashMap<(Kind, Rank, u64), Offer>,
+    /// Meetings in a row that did not take place, and the call before which there is no other.
+    misses: u32,
+    next_try: u64,
+}
+
+impl Team {
+    pub fn new(meeting: Meeting) -> Self {
+        Self {
+            meeting,
+            machine: None,
+            memory: None,
+            offers: FxHashMap::default(),
+            misses: 0,
+            next_try: 0,
+        }
+    }
+
+    pub fn job_ranks(&self) -> Option<Vec<usize>> {
+        self.machine.as_ref()?.job_ranks()
+    }
+}
+
+/// Sorts items by the communicator that they are ranks of, in the order of first appearance.
+pub fn by_communicator<T>(
+    items: impl Iterator<Item = T>,
+    comm_of: impl Fn(&T) -> &Comm,
+) -> Vec<Vec<T>> {
+    let mut all = Vec::<Vec<T>>::new();
+    for item in items {
+        let name = &comm_of(&item).identity.name;
+        match all.iter_mut().find(|same| comm_of(&same[0]).identity.name == *name) {
+            Some(same) => same.push(item),
+            None => all.push(vec![item]),
+        }
+    }
+    all
+}
+
+/// Decides what can be decided now. Each rank gets a thread, since ranks wait for each other and
+/// their races must stay outside the caller's group.
+///
+/// # Safety
+/// The calls keep NCCL's rules.
+#[cold]
+pub unsafe fn answer(questions: &[Question]) {
+    let due = questions.iter().filter(|question| unsafe { is_due(question) });
+    for same in by_communicator(due, |question| &question.comm) {
+        let mut ranks: Vec<_> = same.iter().map(|question| question.comm.identity.rank).collect();
+        ranks.sort_unstable();
+        ranks.dedup();
+        std::thread::scope(|scope| {
+            for rank in ranks {
+                let own = same.iter().copied().filter(move |q| q.comm.identity.rank == rank);
+                let in_turn = own.clone();
+                let work = move || {
+                    crate::exports::enter(|| {
+                        in_turn.for_each(meet);
+                        0
+                    })
+                };
+                if std::thread::Builder::new()
+                    .name("collsynth".into())
+                    .spawn_scoped(scope, work)
+                    .is_err()
+                {
+                    own.for_each(put_off);
+                }
+            }
+        });
+    }
+}
+
+/// This rank cannot meet for this call, so all take NCCL.
+pub fn put_off(question: &Question) {
+    miss(question, "its group holds calls that only NCCL can take");
+}
+
+fn miss(Question { comm, class, number, .. }: &Question, reason: &'static str) {
+    let mut state = comm.lock();
+    state.route(*class).reason = reason.into();
+    if let Some(team) = state.team.as_mut().filter(|team| *number >= team.next_try) {
+        team.meeting.cancel(*number);
+        team.misses += 1;
+        team.next_try = number + 4u64.pow(team.misses.min(16) - 1);
+    }
+}
+
+const MISSED: &str = "the ranks did not all come to the race in time";
+
+/// Waits for the work before the call, which would disturb the race.
+unsafe fn is_due(question: &Question) -> bool {
+    let Question { comm, call, class, number } = question;
+    let mut state = comm.lock();
+    if state.team.as_ref().is_none_or(|team| *number < team.next_try) {
+        state.route(*class).reason = MISSED.into();
+        return false;
+    }
+    // The meeting reports a GPU that cannot be used.
+    let Ok(gpu) = gpu_of(comm) else { return true };
+    let (Ok(_current), _relaxed) = (gpu.select(), Relaxed::new(gpu)) else { return true };
+    if let Ok(Some(_)) = unsafe { capture_of(gpu, call.stream) } {
+        state.route(*class).reason = "first seen under graph capture".into();
+        return false;
+    }
+    let is_idle = poll_for(ARRIVAL_PATIENCE, || {
+        let is_drained = is_done(unsafe { gpu.driver.query_stream(call.stream) }).unwrap_or(true);
+        comm.is_stopped()
+            || is_drained && state.memory().is_none_or(|memory| memory.chain.is_idle())
+    });
+    drop(state);
+    if !is_idle {
+        miss(question, MISSED);
+    }
+    is_idle
+}
+
+fn gpu_of(comm: &Comm) -> Result<&'static Gpu, String> {
+    let gpus = Gpu::all().map_err(|error| match error {
+        Error::NoGpu(reason) => reason,
+        other => other.to_string(),
+    })?;
+    gpus.get(comm.identity.device).ok_or_else(|| "the driver does not have NCCL's GPU".into())
+}
+
+fn meet(question: &Question) {
+    let Question { comm, class, number, .. } = question;
+    let mut state = comm.lock();
+    // An earlier call of the same group may have settled this.
+    if state.barred().is_some() || state.route(*class).is_decided {
+        return;
+    }
+    let Some(team) = state.team.as_mut().filter(|team| *number >= team.next_try) else {
+        state.route(*class).reason = MISSED.into();
+        return;
+    };
+    let outcome =
+        catch_unwind(AssertUnwindSafe(|| decide(team, question))).unwrap_or(Err(Stop::Missed));
+    if !matches!(outcome, Err(Stop::Missed)) {
+        team.misses = 0;
+    }
+    let decided = match outcome {
+        Ok(route) => route,
+        Err(Stop::Missed) => {
+            drop(state);
+            return miss(question, MISSED);
+        }
+        Err(Stop::Class(cause)) => {
+            process::warn(&cause, comm.identity.rank == 0);
+            Route { reason: cause.into(), ..Route::default() }
+        }
+        Err(Stop::Communicator(cause)) => {
+            process::warn(&cause, comm.identity.rank == 0);
+            return state.bar(cause);
+        }
+    };
+    state.is_chained |= decided.plan.is_some();
+    let route = state.route(*class);
+    // A class that gets a plan keeps the reason for which its first calls did not.
+    let reason = if decided.plan.is_some() { route.reason.clone() } else { decided.reason };
+    *route = Route { is_decided: true, reason, tally: route.tally, ..decided };
+}
+
+fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
+    let Question { comm, call, class, number } = question;
+    let (gpu, settings) = (gpu_of(comm), SETTINGS.as_ref().map_err(|_| Stop::Missed)?);
+    let _relaxed = gpu.as_ref().map(|gpu| Relaxed::new(gpu));
+    let current = gpu.clone().and_then(|gpu| gpu.select().map_err(|error| error.to_string()));
+
+    let mut session = Session::new(&mut team.meeting, comm, *number);
+    let asked = current.as_ref().map(|_| format!("{class:?} {}", call.part_bytes()));
+    let asked = session.share_within(ARRIVAL_PATIENCE, asked)?;
+    let gpu = gpu.map_err(Stop::Communicator)?;
+    if asked.iter().any(|other| *other != asked[0]) {
+        return Err(Stop::Communicator("the ranks make different calls".into()));
+    }
+    let machine = match &mut team.machine {
+        Some(machine) => &*machine,
+        none => none.insert(Machine::survey(&mut session, gpu, settings)?),
+    };
+
+    let (key, picker) =
+        ((class.kind, class.root, class.size), team.offers.len() % comm.identity.ranks);
+    let offer = match team.offers.entry(key) {
+        std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
+        std::collections::hash_map::Entry::Vacant(new) => {
+            new.insert(plans::offer(&mut session, machine, class, picker)?)
+        }
+    };
+    let on_nccl = |reason: String| Route { reason: reason.into(), ..Route::default() };
+    let candidate = match offer {
+        Offer::Plan(candidate) => candidate,
+        Offer::Nccl(reason) => return Ok(on_nccl(reason.clone())),
+    };
+    if let Some(reason) = candidate.objection(class, settings.prefer_plans) {
+        return Ok(on_nccl(reason));
+    }
+
+    let (plan_id, verdicts) =
+        (Some(candidate.id.clone()), race::verdicts(machine, candidate.content, class));
+    let lost = |times| Route {
+        plan_id: plan_id.clone(),
+        times,
+        ..on_nccl("the plan was not 10% faster in the race".into())
+    };
+    let mut times =
+        if settings.prefer_plans { None } else { race::recall(&mut session, &verdicts)? };
+    if times.is_some_and(|times| !times.plan_wins()) {
+        return Ok(lost(times));
+    }
+    let memory = Memory::set_up(&mut team.memory, &mut session, machine)?;
+    let trial = race::Trial::new(call, comm.identity.ranks);
+    let ready = ready::prepare(&mut session, memory, candidate, class, &trial)?;
+    let is_timed = !settings.prefer_plans && times.is_none();
+    if let Some(measured) = race::run(&mut session, memory, machine, &ready, &trial, is_timed)? {
+        times = Some(race::remember(&mut session, &verdicts, measured)?);
+    }
+    if times.is_some_and(|times| !times.plan_wins()) {
+        return Ok(lost(times));
+    }
+    Ok(Route { plan: Some(ready.into()), plan_id, times, ..Route::default() })
+}

@@ -1,0 +1,305 @@
+//! The race: a plan must give NCCL's result, and then be faster, on buffers of our own.
+//!
+//! Every batch of calls follows a round, so all ranks queue it or none does.
+
+use std::error::Error;
+
+use collsynth_model::{Collective, PlanId};
+use collsynth_runtime::cuda::{Stream, is_done, made};
+use collsynth_runtime::tables::PACK_BYTES;
+use collsynth_runtime::{Cached, ExactData, LINE_BYTES};
+use serde::{Deserialize, Serialize};
+
+use super::machine::Machine;
+use super::memory::Memory;
+use super::ready::Ready;
+use super::session::{Session, Stop};
+use crate::call::{Call, Class};
+use crate::chain::Event;
+use crate::real::SUCCESS;
+
+const WORTHWHILE_GAIN: f64 = 1.1;
+/// Larger calls are checked and timed at these sizes, at which only bandwidth matters.
+const MOST_CHECKED_BYTES: u64 = 8 << 20;
+const MOST_TIMED_BYTES: u64 = 256 << 20;
+/// The two take turns this often, each time with about this much work.
+const HEATS: usize = 3;
+const HEAT_US: f64 = 2_000.0;
+const MOST_CALLS_IN_A_HEAT: f64 = 20.0;
+/// A wait in a racing kernel that takes this long will never end.
+const TIMEOUT_NS: u64 = 30_000_000_000;
+const POISON: u8 = 0xff;
+
+/// Each is the slowest rank's best time for one call.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Times {
+    pub size: u64,
+    pub plan_us: f64,
+    pub nccl_us: f64,
+    /// Whether an earlier race measured them.
+    pub cached: bool,
+}
+
+impl Times {
+    pub fn plan_wins(&self) -> bool {
+        self.plan_us * WORTHWHILE_GAIN <= self.nccl_us
+    }
+}
+
+pub fn verdicts(machine: &Machine, plan: PlanId, class: &Class) -> Cached {
+    let wiring = format!("{:?}", machine.topology.wiring());
+    let key = format!("{} {} {plan} {class:?}", machine.software, machine.has_shared_process());
+    Cached::new("verdicts", &[wiring.as_bytes(), key.as_bytes()])
+}
+
+pub fn recall(session: &mut Session, verdicts: &Cached) -> Result<Option<Times>, Stop> {
+    let read = || {
+        serde_json::from_slice(&verdicts.read()?).ok().map(|times| Times { cached: true, ..times })
+    };
+    session.hear(0, || Ok(read()))
+}
+
+/// Of two races for the same verdict, the first counts for both, as it will for every rerun.
+pub fn remember(session: &mut Session, verdicts: &Cached, measured: Times) -> Result<Times, Stop> {
+    let first = || {
+        serde_json::from_slice(&verdicts.get_or_make(|| serde_json::to_vec(&measured)).ok()?).ok()
+    };
+    session.hear(0, || Ok(first().unwrap_or(measured)))
+}
+
+/// The job's call at the sizes of the race. Its buffers and its stream are never used.
+pub struct Trial {
+    pub checked: Call,
+    timed: Call,
+}
+
+impl Trial {
+    pub fn new(call: &Call, ranks: usize) -> Self {
+        let at_most = |bytes: u64| {
+            let most = (bytes / call.parts(ranks)).next_multiple_of(PACK_BYTES)
+                + call.part_bytes() % PACK_BYTES;
+            Call { count: (call.part_bytes().min(most) / call.element_bytes()) as usize, ..*call }
+        };
+        Self { checked: at_most(MOST_CHECKED_BYTES), timed: at_most(MOST_TIMED_BYTES) }
+    }
+}
+
+/// Checks the plan, and returns its times if it `is_timed`.
+pub fn run(
+    session: &mut Session,
+    memory: &Memory,
+    machine: &Machine,
+    plan: &Ready,
+    trial: &Trial,
+    is_timed: bool,
+) -> Result<Option<Times>, Stop> {
+    let ranks = machine.members.len();
+    let longest = if is_timed { trial.timed } else { trial.checked };
+    let each = longest.size(ranks).next_multiple_of(LINE_BYTES);
+    let buffers = Buffers::new(&memory.stream, 2 * each, machine.has_shared_process());
+    let buffers = buffers.map_err(|cause| format!("there is no memory for a race: {cause}"));
+    let buffers = session.confirm(buffers).map_err(Stop::of_class_only)?;
+    let placed = |call: Call| Call {
+        input: buffers.address,
+        output: buffers.address + each,
+        stream: memory.stream.handle,
+        ..call
+    };
+    let mut race = Race { session, memory, plan, ranks };
+    race.check(placed(trial.checked))?;
+    is_timed.then(|| race.time(placed(trial.timed))).transpose()
+}
+
+struct Buffers<'a> {
+    stream: &'a Stream,
+    address: u64,
+    is_plain: bool,
+}
+
+impl<'a> Buffers<'a> {
+    /// Memory of the stream's pool is freed without waiting for the job's kernels. But NCCL may
+    /// write to it directly from a GPU of the same process, which only plain memory allows.
+    fn new(
+        stream: &'a Stream,
+        bytes: u64,
+        is_plain: bool,
+    ) -> Result<Self, collsynth_runtime::Error> {
+        let (driver, free) = (stream.gpu.driver, stream.gpu.free_bytes()? / 2);
+        if bytes > free {
+            return Err(collsynth_runtime::Error::DoesNotFit("memory"));
+        }
+        // SAFETY: a context is current.
+        let address = made(|new| unsafe {
+            if is_plain {
+                driver.allocate(new, bytes as usize)
+            } else {
+                driver.allocate_on(new, bytes as usize, stream.handle)
+            }
+        })?;
+        Ok(Self { stream, address, is_plain })
+    }
+}
+
+impl Drop for Buffers<'_> {
+    fn drop(&mut self) {
+        let (driver, stream) = (self.stream.gpu.driver, self.stream.handle);
+        // SAFETY: only work on this stream uses the memory. A failure leaves nothing to do.
+        unsafe {
+            let is_idle = driver.query_stream(stream).is_ok();
+            let _ = match (self.is_plain, is_idle) {
+                (true, true) => driver.free(self.address),
+                // The pool gives memory back to the job when the stream is waited for.
+                (false, true) => self.stream.complete(|_, _| driver.free_on(self.address, stream)),
+                (false, false) => driver.free_on(self.address, stream),
+                (true, false) => Ok(()),
+            };
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Runner {
+    Nccl,
+    Plan,
+}
+
+struct Race<'a, 'b> {
+    session: &'a mut Session<'b>,
+    memory: &'a Memory,
+    plan: &'a Ready,
+    ranks: usize,
+}
+
+impl Race<'_, '_> {
+    /// Runs NCCL, and then the plan both out of place and in place.
+    fn check(&mut self, call: Call) -> Result<(), Stop> {
+        let (class, rank, part_bytes) = (self.plan.class, self.session.rank, call.part_bytes());
+        let collective =
+            Collective::new(class.kind, self.ranks, class.root).or(Err(Stop::Missed))?;
+        let elements = part_bytes / class.data_type.bytes();
+        let data = ExactData::new(class.data_type, class.operator, elements, &collective, 0);
+        let input: Vec<_> =
+            (0..collective.input_parts()).flat_map(|part| data.part(part, &[rank])).collect();
+        let output_parts =
+            collective.output_address(rank, 0).map_or(0, |_| collective.output_parts());
+
+        let (input_start, output_start) = collective.in_place_starts(rank);
+        let in_place = Call {
+            input: call.output + input_start as u64 * part_bytes,
+            output: call.output + output_start as u64 * part_bytes,
+            ..call
+        };
+        let (stream, whole) = (&self.memory.stream, call.size(self.ranks) as usize);
+        let mut result = |runner, placed: Call| {
+            // SAFETY: each of the two buffers holds `whole` bytes, in which every placement fits.
+            let filled = stream.complete(|driver, stream| unsafe {
+                driver.fill(call.output, POISON, whole, stream)?;
+                driver.write(placed.input, input.as_ptr(), input.len(), stream)
+            });
+            self.session.confirm(filled)?;
+            self.batch(|race| race.queue(runner, &placed))?;
+            let mut output = vec![0; output_parts * part_bytes as usize];
+            // SAFETY: as above.
+            let read = stream.complete(|driver, stream| unsafe {
+                driver.read(output.as_mut_ptr(), placed.output, output.len(), stream)
+            });
+            self.session.confirm(read).map(|()| output)
+        };
+        let expected = result(Runner::Nccl, call)?;
+        let is_right = [result(Runner::Plan, call)?, result(Runner::Plan, in_place)?]
+            .iter()
+            .all(|found| *found == expected);
+        self.session.confirm(if is_right {
+            Ok(())
+        } else {
+            Err("a plan's result differs from NCCL's")
+        })
+    }
+
+    fn time(&mut self, call: Call) -> Result<Times, Stop> {
+        let event = || Event::new(self.memory.gpu, true);
+        let events = self.session.confirm(event().and_then(|start| Ok([start, event()?])))?;
+        let (mut best, mut slowest, mut calls) = ([f64::INFINITY; 2], [0.0; 2], 1);
+        // The first heat tells how many calls the others need.
+        for _ in 0..=HEATS {
+            for (runner, best) in [Runner::Plan, Runner::Nccl].into_iter().zip(&mut best) {
+                *best = best.min(self.heat(runner, &call, calls, &events)?);
+            }
+            let all = self.session.share(Ok::<_, String>(best))?;
+            slowest = [0, 1].map(|runner| all.iter().map(|best| best[runner]).fold(0.0, f64::max));
+            calls = (HEAT_US / slowest[0].max(slowest[1])).clamp(1.0, MOST_CALLS_IN_A_HEAT) as u32;
+        }
+        Ok(Times {
+            size: call.size(self.ranks),
+            plan_us: slowest[0],
+            nccl_us: slowest[1],
+            cached: false,
+        })
+    }
+
+    /// The microseconds of one call. One more goes before, to bring the ranks into step.
+    fn heat(
+        &mut self,
+        runner: Runner,
+        call: &Call,
+        calls: u32,
+        [start, end]: &[Event; 2],
+    ) -> Result<f64, Stop> {
+        let driver = self.memory.gpu.driver;
+        // SAFETY: the events and the stream are ours.
+        self.batch(|race| unsafe {
+            race.queue(runner, call)?;
+            let started = driver.record_event(start.handle, call.stream, 0);
+            (0..calls).try_for_each(|_| race.queue(runner, call))?;
+            Ok(started.and(driver.record_event(end.handle, call.stream, 0))?)
+        })?;
+        // SAFETY: both events have happened.
+        let milliseconds = made(|time| unsafe { driver.elapsed(time, start.handle, end.handle) });
+        Ok(1e3 * f64::from(self.session.confirm(milliseconds)?) / f64::from(calls))
+    }
+
+    fn queue(&self, runner: Runner, call: &Call) -> Result<(), Box<dyn Error>> {
+        let words = self.session.comm.abort_words.get().filter(|_| !self.session.comm.is_stopped());
+        let words = words.ok_or("the communicator was ended")?;
+        // SAFETY: the call is on our own buffers and stream.
+        match runner {
+            Runner::Nccl => match unsafe { call.on_nccl() } {
+                SUCCESS => Ok(()),
+                status => {
+                    Err(format!("NCCL answered a call of the race with error {status}").into())
+                }
+            },
+            Runner::Plan => {
+                let mut work = self.plan.work(self.memory, call, self.session.rank);
+                (work.launch.abort, work.launch.timeout_ns) = (words.of_race(), TIMEOUT_NS);
+                Ok(unsafe { self.plan.queue(self.memory, &work, call.stream) }?)
+            }
+        }
+    }
+
+    /// Queues calls, and waits until they have ended on all ranks.
+    fn batch(
+        &mut self,
+        queue: impl FnOnce(&Self) -> Result<(), Box<dyn Error>>,
+    ) -> Result<(), Stop> {
+        let (queued, mut ended) = (queue(self), Ok(false));
+        let Stream { gpu, handle } = self.memory.stream;
+        self.session.wait(|| {
+            // SAFETY: the stream is ours.
+            ended = is_done(unsafe { gpu.driver.query_stream(handle) });
+            !matches!(ended, Ok(false))
+        })?;
+        let is_stuck =
+            self.session.comm.abort_words.get().is_some_and(|words| words.race_was_ended());
+        let outcome = queued.and_then(|()| Ok(ended.map(drop)?));
+        let outcome = outcome.and_then(|()| {
+            if is_stuck { Err("a plan got stuck in its race".into()) } else { Ok(()) }
+        });
+        let outcome = self.session.confirm(outcome);
+        if let Err(Stop::Communicator(_)) = outcome {
+            // The ranks' counters may be out of step, and the job's graphs may still launch plans.
+            let _ = self.session.confirm(self.memory.reset_counters());
+        }
+        outcome
+    }
+}

@@ -1,0 +1,82 @@
+//! The making and the end of communicators.
+
+use std::ffi::c_int;
+
+use collsynth_runtime::cuda::Handle;
+
+use super::export;
+use crate::comm::{self, Ending};
+use crate::group;
+use crate::real::Status;
+use crate::roll_call::{Config, RollCall, UniqueId};
+
+const NO_COLOR: c_int = -1;
+const SHRINK_ABORTS: c_int = 1;
+
+export! {
+    fn ncclCommInitRank(new: *mut Handle, ranks: c_int, id: UniqueId, rank: c_int) |real| {
+        create([RollCall::for_id(new, Some(&id), rank, std::ptr::null())], real)
+    };
+    fn ncclCommInitRankConfig(
+        new: *mut Handle, ranks: c_int, id: UniqueId, rank: c_int, config: *const Config
+    ) |real| create([RollCall::for_id(new, Some(&id), rank, config)], real);
+    fn ncclCommInitRankScalable(
+        new: *mut Handle, ranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId,
+        config: *const Config
+    ) |real| create([RollCall::for_id(new, ids.as_ref(), rank, config)], real);
+    fn ncclCommInitAll(new: *mut Handle, ranks: c_int, devices: *const c_int) |real| {
+        create(RollCall::for_all(new, ranks), real)
+    };
+
+    fn ncclCommSplit(
+        parent: Handle, color: c_int, key: c_int, new: *mut Handle, config: *const Config
+    ) |real| {
+        let child = comm::find(parent).and_then(|parent| {
+            // Every rank counts the split, also one that joins no child.
+            let name = format!("{} color {color}", parent.next_child("split"));
+            (color != NO_COLOR).then(|| RollCall::for_child(new, &parent, &name, config))?
+        });
+        create([child], real)
+    };
+    fn ncclCommShrink(
+        parent: Handle, excluded: *const c_int, count: c_int, new: *mut Handle,
+        config: *const Config, flags: c_int
+    ) |real| {
+        let child = comm::find(parent).filter(|_| !excluded.is_null()).and_then(|parent| {
+            if flags & SHRINK_ABORTS != 0 {
+                parent.stop();
+            }
+            let mut excluded = std::slice::from_raw_parts(excluded, count.max(0) as usize).to_vec();
+            excluded.sort_unstable();
+            let name = parent.next_child(&format!("without {excluded:?}"));
+            RollCall::for_child(new, &parent, &name, config)
+        });
+        create([child], real)
+    };
+
+    fn ncclCommWindowRegister(
+        handle: Handle, buffer: u64, bytes: usize, window: *mut Handle, flags: c_int
+    ) |real| group::with(real, |_| {
+        // All ranks make this call. NCCL has other kernels for such memory than those that we race.
+        if let Some(comm) = comm::find(handle) {
+            comm.lock().bar("the job has registered a window with NCCL".into());
+        }
+    });
+
+    fn ncclCommFinalize(handle: Handle) |real| end(handle, Ending::Finalize, real);
+    fn ncclCommDestroy(handle: Handle) |real| end(handle, Ending::Destroy, real);
+    fn ncclCommAbort(handle: Handle) |real| end(handle, Ending::Abort, real);
+    fn ncclCommRevoke(handle: Handle, flags: c_int) |real| end(handle, Ending::Revoke, real);
+}
+
+unsafe fn create(
+    roll_calls: impl IntoIterator<Item = Option<RollCall>>,
+    real: impl FnOnce() -> Status,
+) -> Status {
+    unsafe { group::with(real, |group| group.roll_calls.extend(roll_calls.into_iter().flatten())) }
+}
+
+unsafe fn end(handle: Handle, ending: Ending, real: impl FnOnce() -> Status) -> Status {
+    let ended = comm::begin_ending(handle, ending).map(|comm| (comm, ending));
+    unsafe { group::with(real, |group| group.endings.extend(ended)) }
+}

@@ -1,0 +1,279 @@
+//! Holds a thread's calls until its group ends, and then sends each on its route.
+//!
+//! One thread may drive several GPUs, so nothing here waits for a peer before the outermost end.
+//! The unsafe functions need calls that keep NCCL's rules.
+
+use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use collsynth_runtime::cuda::Handle;
+
+use crate::call::{Call, Class, Message, Refusal};
+use crate::comm::{self, Comm, Ending};
+use crate::decide::{self, Question, Ready};
+use crate::real::{SUCCESS, Status};
+use crate::roll_call::RollCall;
+
+thread_local! {
+    static DEPTH: Cell<u32> = const { Cell::new(0) };
+    /// Never dropped, since a job may still call NCCL from its own destructors.
+    static OPEN: RefCell<ManuallyDrop<Option<Group>>> = const { RefCell::new(ManuallyDrop::new(None)) };
+}
+
+#[derive(Clone, Copy)]
+pub enum Operation {
+    Collective(Call),
+    Message(Message),
+}
+
+impl Operation {
+    fn comm_and_stream(&self) -> (Handle, Handle) {
+        match self {
+            Self::Collective(call) => (call.comm, call.stream),
+            Self::Message(message) => (message.comm, message.stream),
+        }
+    }
+
+    unsafe fn on_nccl(&self) -> Status {
+        match self {
+            Self::Collective(call) => unsafe { call.on_nccl() },
+            Self::Message(message) => unsafe { message.on_nccl() },
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Group {
+    held: Vec<Operation>,
+    /// Whether NCCL has been given a call. A race could then no longer use its communicator.
+    has_reached_nccl: bool,
+    /// In the order of their first calls.
+    members: Vec<Member>,
+    failure: Option<Status>,
+    pub roll_calls: Vec<RollCall>,
+    pub endings: Vec<(Arc<Comm>, Ending)>,
+}
+
+/// One communicator's share of a group.
+struct Member {
+    handle: Handle,
+    /// `None` for one that we leave alone.
+    comm: Option<Arc<Comm>>,
+    launches: Vec<(Arc<Ready>, Call)>,
+    /// A stream of NCCL's calls. NCCL joins them all, so one stands for the others.
+    on_nccl: Option<Handle>,
+}
+
+fn in_open_group<T>(action: impl FnOnce(&mut Group) -> T) -> T {
+    OPEN.with_borrow_mut(|group| action(group.get_or_insert_default()))
+}
+
+#[inline]
+pub unsafe fn submit(operation: Operation) -> Status {
+    match operation {
+        _ if DEPTH.get() == 0 => unsafe { issue_alone(operation) },
+        Operation::Collective(call) if call.has_own_operator() => in_open_group(|group| {
+            group.held.push(operation);
+            unsafe { group.route_now() };
+            group.failure.unwrap_or(SUCCESS)
+        }),
+        _ => {
+            in_open_group(|group| group.held.push(operation));
+            SUCCESS
+        }
+    }
+}
+
+/// What a group of one call would do, without its bookkeeping.
+#[inline]
+unsafe fn issue_alone(operation: Operation) -> Status {
+    let (handle, stream) = operation.comm_and_stream();
+    let Some(comm) = comm::find(handle) else { return unsafe { operation.on_nccl() } };
+    let mut state = comm.lock();
+    if let Operation::Collective(call) = operation {
+        let class = call.class(comm.identity.ranks);
+        if let Some(number) = state.number(class) {
+            drop(state);
+            unsafe { decide::answer(&[Question { comm: comm.clone(), call, class, number }]) };
+            state = comm.lock();
+        }
+        if let Some(plan) = state.choose(&comm, class, &call) {
+            return unsafe { state.launch(&comm, &plan, &call) };
+        }
+    }
+    // Aborted while we waited for the peers. NCCL would have queued the call, and then dropped it.
+    if comm.is_aborted() {
+        return SUCCESS;
+    }
+    unsafe {
+        let link = state.before_nccl(stream);
+        let status = operation.on_nccl();
+        if let Some(link) = link {
+            state.after_nccl(link);
+        }
+        status
+    }
+}
+
+/// Makes a call that cannot wait for the end of the group, and notes what must follow it.
+pub unsafe fn with(real: impl FnOnce() -> Status, note: impl FnOnce(&mut Group)) -> Status {
+    if DEPTH.get() == 0 {
+        let mut group = Group::default();
+        note(&mut group);
+        return unsafe { group.finish(real) };
+    }
+    in_open_group(|group| {
+        unsafe { group.route_now() };
+        note(group);
+    });
+    real()
+}
+
+/// An operation that only NCCL can do.
+pub unsafe fn pass_on(handle: Handle, stream: Handle, real: impl FnOnce() -> Status) -> Status {
+    unsafe { with(real, |group| group.member(handle).on_nccl = Some(stream)) }
+}
+
+pub unsafe fn pass_on_with_config(call: Call, real: impl FnOnce() -> Status) -> Status {
+    if let Some(comm) = comm::find(call.comm) {
+        let class = Class { refusal: Some(Refusal::Config), ..call.class(comm.identity.ranks) };
+        comm.lock().choose(&comm, class, &call);
+    }
+    unsafe { pass_on(call.comm, call.stream, real) }
+}
+
+pub fn start(real: impl FnOnce() -> Status) -> Status {
+    let status = real();
+    DEPTH.set(DEPTH.get() + u32::from(status == SUCCESS));
+    status
+}
+
+fn close() -> Option<Group> {
+    let depth = DEPTH.replace(DEPTH.get().saturating_sub(1));
+    (depth == 1).then(|| OPEN.with_borrow_mut(|group| group.take()))?
+}
+
+pub unsafe fn end(real: impl FnOnce() -> Status) -> Status {
+    let Some(mut group) = close() else { return real() };
+    unsafe {
+        group.route();
+        group.finish(real)
+    }
+}
+
+/// NCCL estimates the calls, and runs none.
+pub unsafe fn simulate_end(real: impl FnOnce() -> Status) -> Status {
+    for operation in close().iter().flat_map(|group| &group.held) {
+        unsafe { operation.on_nccl() };
+    }
+    real()
+}
+
+impl Group {
+    fn member(&mut self, handle: Handle) -> &mut Member {
+        let place =
+            self.members.iter().position(|member| member.handle == handle).unwrap_or_else(|| {
+                self.members.push(Member {
+                    handle,
+                    comm: comm::find(handle),
+                    launches: Vec::new(),
+                    on_nccl: None,
+                });
+                self.members.len() - 1
+            });
+        &mut self.members[place]
+    }
+
+    fn note(&mut self, status: Status) {
+        self.failure = self.failure.or((status != SUCCESS).then_some(status));
+    }
+
+    unsafe fn route_now(&mut self) {
+        self.has_reached_nccl = true;
+        unsafe { self.route() };
+    }
+
+    /// Gives NCCL its share of the held calls, and notes ours.
+    unsafe fn route(&mut self) {
+        let (held, mut questions) = (std::mem::take(&mut self.held), Vec::new());
+        for operation in &held {
+            let member = self.member(operation.comm_and_stream().0);
+            if let (Operation::Collective(call), Some(comm)) = (*operation, &member.comm) {
+                let class = call.class(comm.identity.ranks);
+                let number = comm.lock().number(class);
+                questions.extend(number.map(|number| Question {
+                    comm: comm.clone(),
+                    call,
+                    class,
+                    number,
+                }));
+            }
+        }
+        if self.has_reached_nccl {
+            questions.iter().for_each(decide::put_off);
+        } else if !questions.is_empty() {
+            unsafe { decide::answer(&questions) };
+        }
+        for operation in held {
+            let (handle, stream) = operation.comm_and_stream();
+            let member = self.member(handle);
+            if let (Operation::Collective(call), Some(comm)) = (operation, &member.comm)
+                && let Some(plan) = comm.lock().choose(comm, call.class(comm.identity.ranks), &call)
+            {
+                member.launches.push((plan, call));
+            } else if member.comm.as_ref().is_none_or(|comm| !comm.is_aborted()) {
+                member.on_nccl = Some(stream);
+                self.note(unsafe { operation.on_nccl() });
+            }
+        }
+    }
+
+    /// Launches our kernels around `real`, in which NCCL launches all of its own.
+    ///
+    /// Ours go first, unless they belong to a later communicator than one of NCCL's: a peer that
+    /// makes these calls without a group runs them in that order.
+    unsafe fn finish(mut self, real: impl FnOnce() -> Status) -> Status {
+        let members = std::mem::take(&mut self.members);
+        let last_shared =
+            members.iter().rposition(|m| m.on_nccl.is_some() && !m.launches.is_empty());
+        let first_of_nccl = members.iter().position(|member| member.on_nccl.is_some());
+        let (early, late) =
+            members.split_at(last_shared.or(first_of_nccl).map_or(members.len(), |at| at + 1));
+        unsafe { self.launch(early) };
+        let link = |member: &Member| {
+            let (comm, stream) = (member.comm.clone()?, member.on_nccl?);
+            let link = unsafe { comm.lock().before_nccl(stream) }?;
+            Some((comm, link))
+        };
+        let links: Vec<_> = members.iter().filter_map(link).collect();
+        let status = real();
+        for (comm, link) in links {
+            unsafe { comm.lock().after_nccl(link) };
+        }
+        unsafe { self.launch(late) };
+
+        if status == SUCCESS {
+            self.roll_calls.into_iter().for_each(|roll_call| unsafe { roll_call.finish() });
+        }
+        self.endings.into_iter().for_each(|(comm, ending)| comm.finish_ending(ending));
+        if status == SUCCESS { self.failure.unwrap_or(SUCCESS) } else { status }
+    }
+
+    /// The ranks of one communicator take turns, so that none fills its GPU's queue with kernels
+    /// that wait for another.
+    unsafe fn launch(&mut self, members: &[Member]) {
+        let with_plans = members.iter().filter(|member| !member.launches.is_empty());
+        let with_plans =
+            with_plans.filter_map(|member| Some((member.comm.as_ref()?, &member.launches)));
+        for ranks in decide::by_communicator(with_plans, |(comm, _)| comm) {
+            for turn in 0..ranks.iter().map(|(_, launches)| launches.len()).max().unwrap_or(0) {
+                for (comm, launches) in &ranks {
+                    if let Some((plan, call)) = launches.get(turn) {
+                        self.note(unsafe { comm.lock().launch(comm, plan, call) });
+                    }
+                }
+            }
+        }
+    }
+}

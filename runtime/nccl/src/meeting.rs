@@ -1,0 +1,190 @@
+//! How the ranks of one node talk: through a file in shared memory, without the GPUs or NCCL.
+//!
+//! In a round every rank posts a message and gets those of all. Any rank may cancel the rounds of
+//! a call instead. The file's lock makes the two exclusive, so a round succeeds on all ranks or on
+//! none, and no rank needs to wait for ever.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use collsynth_model::Rank;
+use nix::fcntl::{FcntlArg, fcntl};
+
+pub const MOST_RANKS: usize = 64;
+
+// The file starts with these words. The messages follow, one after the other.
+const SIGNATURES: usize = 0;
+/// The number of the last call whose rounds were cancelled.
+const CANCELLED: usize = 1;
+/// Two rows of posts, which rounds take in turn: a rank may post before all have read the last.
+const POSTS: usize = 2;
+/// The call's number, the round's, and the start and length of the message.
+const POST_WORDS: usize = 4;
+const WORDS: usize = POSTS + 2 * MOST_RANKS * POST_WORDS;
+
+struct Shared(File);
+
+impl Shared {
+    fn locked<T>(&self, action: impl FnOnce([u64; WORDS]) -> io::Result<T>) -> io::Result<T> {
+        while let Err(error) = self.0.lock() {
+            if error.kind() != io::ErrorKind::Interrupted {
+                return Err(error);
+            }
+        }
+        // A new file is empty, which reads as zeros.
+        let mut bytes = [[0; 8]; WORDS];
+        let read = self.0.read_at(bytes.as_flattened_mut(), 0);
+        let outcome = read.and_then(|_| action(bytes.map(u64::from_ne_bytes)));
+        let _ = self.0.unlock();
+        outcome
+    }
+
+    fn set(&self, first: usize, words: &[u64]) -> io::Result<()> {
+        let bytes: Vec<_> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+        self.0.write_all_at(&bytes, 8 * first as u64)
+    }
+}
+
+/// The file, while ranks still come to it. Its name goes when this does.
+pub struct Room {
+    file: Arc<Shared>,
+    path: PathBuf,
+    pub signed_first: bool,
+}
+
+impl Room {
+    pub fn sign_in(name: &str) -> io::Result<Self> {
+        let path = PathBuf::from(format!("/dev/shm/collsynth-{name}"));
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        let file = options.open(&path)?;
+        if file.metadata()?.uid() != nix::unistd::geteuid().as_raw() {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        let mut room = Self { file: Arc::new(Shared(file)), path, signed_first: false };
+        room.signed_first = room.file.locked(|mut words| {
+            words[SIGNATURES] += 1;
+            room.file.set(0, &words).map(|()| words[SIGNATURES] == 1)
+        })?;
+        Ok(room)
+    }
+
+    pub fn signatures(&self) -> usize {
+        self.file.locked(|words| Ok(words[SIGNATURES] as usize)).unwrap_or(0)
+    }
+
+    pub fn into_meeting(self, rank: Rank, ranks: usize) -> Meeting {
+        Meeting { file: self.file.clone(), rank, ranks, rounds: 0 }
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub struct Meeting {
+    file: Arc<Shared>,
+    rank: Rank,
+    ranks: usize,
+    /// Those that have succeeded.
+    rounds: u64,
+}
+
+impl Meeting {
+    /// The messages by rank, or `None` on all ranks. Calls are numbered from 1.
+    pub fn round(
+        &mut self,
+        call: u64,
+        message: &[u8],
+        gives_up: impl Fn() -> bool,
+    ) -> Option<Vec<Vec<u8>>> {
+        let (Shared(file), round) = (&*self.file, self.rounds);
+        let row = POSTS + (round % 2) as usize * MOST_RANKS * POST_WORDS;
+        let posted = self.file.locked(|words| {
+            if words[CANCELLED] >= call {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            let start = file.metadata()?.len();
+            file.write_all_at(message, start)?;
+            self.file.set(row + self.rank * POST_WORDS, &[call, round, start, message.len() as u64])
+        });
+        let look = |words: [u64; WORDS]| {
+            let posts = words[row..].chunks(POST_WORDS).take(self.ranks);
+            if posts.clone().all(|post| post[..2] == [call, round]) {
+                let read = |post: &[u64]| {
+                    let mut message = vec![0; post[3] as usize];
+                    file.read_exact_at(&mut message, post[2]).map(|()| message)
+                };
+                return posts.map(read).collect::<io::Result<_>>().map(Some);
+            }
+            if words[CANCELLED] >= call || gives_up() {
+                self.file.set(CANCELLED, &[call.max(words[CANCELLED])])?;
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            Ok(None)
+        };
+        let messages = posted.and_then(|()| poll(|| self.file.locked(look).transpose()));
+        match messages {
+            Ok(_) => self.rounds += 1,
+            Err(_) => self.cancel(call),
+        }
+        messages.ok()
+    }
+
+    /// Ends the rounds of this call that this rank has not joined.
+    pub fn cancel(&self, call: u64) {
+        let _ = self.file.locked(|words| self.file.set(CANCELLED, &[call.max(words[CANCELLED])]));
+    }
+
+    pub fn presence(&self) -> Presence {
+        Presence(self.file.clone())
+    }
+}
+
+/// Tells which ranks may still touch each other's memory. It is a lock on the file, so a rank that
+/// dies has left too.
+pub struct Presence(Arc<Shared>);
+
+impl Presence {
+    pub fn enter(&self) -> io::Result<()> {
+        Ok(fcntl(&self.0.0, FcntlArg::F_OFD_SETLK(&first_byte(libc::F_RDLCK))).map(drop)?)
+    }
+
+    pub fn leave(&self) {
+        let _ = fcntl(&self.0.0, FcntlArg::F_OFD_SETLK(&first_byte(libc::F_UNLCK)));
+    }
+
+    pub fn others_have_left(&self) -> bool {
+        let mut lock = first_byte(libc::F_WRLCK);
+        fcntl(&self.0.0, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok()
+            && i32::from(lock.l_type) == libc::F_UNLCK
+    }
+}
+
+fn first_byte(kind: i32) -> libc::flock {
+    libc::flock { l_type: kind as i16, l_whence: 0, l_start: 0, l_len: 1, l_pid: 0 }
+}
+
+/// Asks until there is an answer, and sleeps ever longer in between.
+pub fn poll<T>(mut ask: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(answer) = ask() {
+            return answer;
+        }
+        let nap = start.elapsed() / 4;
+        std::thread::sleep(nap.clamp(Duration::from_micros(50), Duration::from_millis(10)));
+    }
+}
+
+/// Whether `is_done` came true in time.
+pub fn poll_for(patience: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    poll(|| if is_done() { Some(true) } else { (start.elapsed() > patience).then_some(false) })
+}
