@@ -76,7 +76,7 @@ INLINE Pack combine(Arithmetic arithmetic, Pack a, Pack b) {
 }
 
 // As in NCCL, the factor is first rounded to the type.
-template <class Format, class Bits> INLINE Bits scaled(Bits bits, double scale) {
+template <class Format, class Bits> INLINE Bits times(Bits bits, double scale) {
     if constexpr (IS_INTEGER<typename Format::Value>) {
         return bits;
     } else {
@@ -89,7 +89,7 @@ INLINE Pack scaled(Type type, Pack pack, double scale) {
     return with_format(type, [&](auto format) {
         using Format = decltype(format);
         auto lanes = bit_cast<Lanes<typename Format::Bits>>(pack);
-        UNROLL for (u32 i = 0; i < lanes.COUNT; ++i) lanes.at[i] = scaled<Format>(lanes.at[i], scale);
+        UNROLL for (u32 i = 0; i < lanes.COUNT; ++i) lanes.at[i] = times<Format>(lanes.at[i], scale);
         return bit_cast<Pack>(lanes);
     });
 }
@@ -109,7 +109,7 @@ INLINE void sweep(const Sweep& work, Arithmetic arithmetic, u64 thread, u64 thre
         Bits* elements = reinterpret_cast<Bits*>(work.to);
         for (u64 i = thread; i < work.bytes / sizeof(Bits); i += threads) {
             elements[i] = work.action == Action::Scale
-                              ? scaled<Format>(elements[i], work.scale)
+                              ? times<Format>(elements[i], work.scale)
                               : Format::encode(Format::decode(elements[i]) / int(work.divisor));
         }
     });

@@ -229,6 +229,12 @@ template <bool LOW_LATENCY> class Interpreter {
                 u32(least<u64>(left, bytes))};
     }
 
+    // NVRTC 12.9 crashes if this is written as a conditional among the fields of a Transfer.
+    INLINE Span outgoing(const Step& step, u32 chunk, u32 bytes) const {
+        if (!step.sends) return {nullptr, nullptr, bytes};
+        return in_fifo(block.out, sent, chunk, bytes);
+    }
+
     INLINE u32 flag(u64 message) const { return u32(launch_number) << 16 | u32(message + 1); }
 
     // Returns false if a message did not come in time.
@@ -246,7 +252,7 @@ template <bool LOW_LATENCY> class Interpreter {
                 locate(step.from, chunk, bytes),
                 locate(step.with, chunk, bytes),
                 locate(step.to, chunk, bytes),
-                step.sends ? in_fifo(block.out, sent, chunk, bytes) : Span{nullptr, nullptr, bytes},
+                outgoing(step, chunk, bytes),
                 bytes,
                 first,
                 PACK_BYTES << shift,

@@ -51,7 +51,7 @@ fn sweeps_take_the_flags_and_names_of_nccl_tests() {
 
     assert_eq!(rows(&run(&plan, "--json -b 0 -e 15 -i 7", 0).0, "count"), json!([0, 1, 3]));
     assert_eq!(rows(&run(&plan, "--json -b 64 -c 0", 0).0, "wrong"), json!([null]));
-    assert_eq!(rows(&run(&plan, "--json -b 64 -d all -o all", 0).0, "wrong"), json!(vec![0; 40]));
+    assert_eq!(rows(&run(&plan, "--json -b 64 -d all -o all", 0).0, "wrong"), json!(vec![0; 50]));
 }
 
 #[test]

@@ -13,7 +13,8 @@ fn the_cuda_path_keeps_the_rules_of_the_driver() {
     let folder = tempfile::tempdir().unwrap();
     let plan = write_plan(folder.path(), &ring_allreduce(4, Protocol::Simple));
     let run = |machine: &[(&str, &str)], flags: &str, status| {
-        let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/stand-in"));
+        let mut command =
+            Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/stand-in"));
         command.env_remove("COLLSYNTH_NVRTC").env("COLLSYNTH_CACHE_DIR", folder.path());
         command.envs(machine.iter().copied()).arg(agent().get_program());
         let flags = ["--json", "-n", "2"].into_iter().chain(flags.split_whitespace());

@@ -14,7 +14,8 @@ fn assert_compiles_cleanly(capability: u32) {
         KernelKind::new(data_type, Operator::ALL[index % 5], index % 2 == 0)
     });
     // An average of narrow floats takes the most registers.
-    let averages = [DataType::F16, DataType::Bf16].map(|narrow| KernelKind::new(narrow, Operator::Avg, false));
+    let averages =
+        [DataType::F16, DataType::Bf16].map(|narrow| KernelKind::new(narrow, Operator::Avg, false));
     for kind in kinds.chain(averages) {
         let compiled = compile_kernel(kind, capability).unwrap_or_else(|error| panic!("{error}"));
         let log = compiled.log;

@@ -178,7 +178,8 @@ fn any_ranks_may_call_in_place_while_the_others_do_not() {
         let mut random = fastrand::Rng::with_seed(seed);
         let (kind, ranks) = (random.choice(Kind::STANDARD).unwrap(), random.usize(2..=6));
         let collective = Collective::new(kind, ranks, random.usize(..ranks)).unwrap();
-        let schedule = programs::schedule(&collective, random.choice(Shape::ALL).unwrap(), random.u32(1..=7));
+        let schedule =
+            programs::schedule(&collective, random.choice(Shape::ALL).unwrap(), random.u32(1..=7));
         let compiling = collsynth_compile::Options {
             either_placement: true,
             protocol: random.choice(Protocol::SAFE).unwrap(),
@@ -214,9 +215,11 @@ fn later_tiles_take_over_the_scratch_of_earlier_ones() {
     copy.after = Some(collsynth_model::StepRef { block: 0, step: 0 });
     let receive = vec![step(Op::Receive, NONE, scratch(199), 1)];
     program.ranks[0].blocks[0].receive_from = None;
-    let blocks = vec![block(None, Some(0), receive), block(None, None, vec![copy]), Block::default()];
+    let blocks =
+        vec![block(None, Some(0), receive), block(None, None, vec![copy]), Block::default()];
     program.ranks[1] = RankProgram { scratch_chunks: 200, blocks };
-    let (device, program) = (Device::host(), verified(Program { tile_bytes: 100 << 10, ..program }));
+    let (device, program) =
+        (Device::host(), verified(Program { tile_bytes: 100 << 10, ..program }));
     let options = Options { elements_per_part: 1 << 20, ..Options::default() };
     let mut executor = Executor::new(&device, &program, options).unwrap();
     executor.inject(Trouble { most_delay_ns: 5_000_000, ..Trouble::default() });

@@ -55,7 +55,8 @@ fn a_sender_stops_at_a_full_fifo() {
 /// The first launch fits into the FIFO, and the second must wait.
 #[test]
 fn a_sender_stays_within_a_launch_of_its_receiver() {
-    let root = vec![step(Op::Send, input(0), Slot::UNUSED, 1), step(Op::Copy, input(0), output(0), 1)];
+    let root =
+        vec![step(Op::Send, input(0), Slot::UNUSED, 1), step(Op::Copy, input(0), output(0), 1)];
     let other = vec![step(Op::Receive, Slot::UNUSED, output(0), 1)];
     let program = two_ranks(Collective::new(Kind::Broadcast, 2, 0).unwrap(), 1, [root, other]);
     let stall = stall_without(1, &verified(Program { tile_bytes: 1024, ..program }), 2);

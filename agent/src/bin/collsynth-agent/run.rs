@@ -89,13 +89,19 @@ static OPERATORS: [(Operator, &str, &[&str]); 5] = [
     (Operator::Avg, "avg", &[]),
 ];
 
-fn one_or_all<T: Copy + Send + Sync>(names: &'static Names<T>) -> impl TypedValueParser<Value = OneOrAll<T>> {
-    let possible = |(_, name, others): &(T, &'static str, &'static [&str])| PossibleValue::new(*name).aliases(*others);
-    PossibleValuesParser::new(names.iter().map(possible).chain([PossibleValue::new("all")])).map(move |given| {
-        let all = given.eq_ignore_ascii_case("all");
-        let meant = names.iter().filter(|row| all || possible(row).matches(&given, true));
-        OneOrAll(meant.map(|row| row.0).collect())
-    })
+fn one_or_all<T: Copy + Send + Sync>(
+    names: &'static Names<T>,
+) -> impl TypedValueParser<Value = OneOrAll<T>> {
+    let possible = |(_, name, others): &(T, &'static str, &'static [&str])| {
+        PossibleValue::new(*name).aliases(*others)
+    };
+    PossibleValuesParser::new(names.iter().map(possible).chain([PossibleValue::new("all")])).map(
+        move |given| {
+            let all = given.eq_ignore_ascii_case("all");
+            let meant = names.iter().filter(|row| all || possible(row).matches(&given, true));
+            OneOrAll(meant.map(|row| row.0).collect())
+        },
+    )
 }
 
 pub fn run(arguments: &Arguments, device: DeviceName, json: bool) -> Result<(), Failure> {
