@@ -19,7 +19,8 @@ struct Parts {
         const auto note = [&](std::set<u8*>& parts, Place place, u32 count) {
             if (place.area != Area::Input && place.area != Area::Output) return;
             for (u32 chunk = place.chunk; chunk < place.chunk + count; ++chunk) {
-                parts.insert(buffers.data[u32(place.area)] + chunk / launch.chunks * launch.part_bytes);
+                parts.insert(buffers.data[u32(place.area)] +
+                             chunk / launch.chunks * launch.part_bytes);
             }
         };
         for (const Step* step = block.steps; step < block.steps + block.step_count; ++step) {
@@ -70,7 +71,8 @@ void stand_in_spoil_result(const char* kernel, const void* argument) {
     if (!is_run(kernel)) return;
     const Launch& launch = *static_cast<const Launch*>(argument);
     Parts parts;
-    for (u32 block = 0; block < launch.block_count; ++block) parts.add(launch, launch.blocks[block]);
+    for (u32 block = 0; block < launch.block_count; ++block)
+        parts.add(launch, launch.blocks[block]);
     if (parts.written.empty() || launch.part_bytes == 0) return;
     (*parts.written.rbegin())[launch.part_bytes - 1] ^= 0x11;
 }

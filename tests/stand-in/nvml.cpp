@@ -8,7 +8,11 @@
 namespace stand_in::nvml {
 
 enum Status : int {
-    OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
+    OK = 0,
+    UNINITIALIZED = 1,
+    INVALID_ARGUMENT = 2,
+    NOT_FOUND = 6,
+    INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
 };
 
@@ -22,7 +26,9 @@ std::atomic<int> users;
 
 Status check(const Device* device, unsigned link = 0) {
     if (users == 0) return UNINITIALIZED;
-    return device >= devices && device < devices + GPUS_PER_NODE && link < NVLINKS ? OK : INVALID_ARGUMENT;
+    return device >= devices && device < devices + GPUS_PER_NODE && link < NVLINKS
+               ? OK
+               : INVALID_ARGUMENT;
 }
 
 int gpu_of(const Device* device) { return device - devices; }
@@ -60,7 +66,9 @@ template <class Matches> Status find(Device** device, Matches matches) {
 
 extern "C" {
 
-Status nvmlInitWithFlags(unsigned) { return knob("STAND_IN_NO_NVML") ? DRIVER_NOT_LOADED : (++users, OK); }
+Status nvmlInitWithFlags(unsigned) {
+    return knob("STAND_IN_NO_NVML") ? DRIVER_NOT_LOADED : (++users, OK);
+}
 Status nvmlInit_v2() { return nvmlInitWithFlags(0); }
 Status nvmlInit() { return nvmlInitWithFlags(0); }
 Status nvmlShutdown() { return users ? (--users, OK) : UNINITIALIZED; }

@@ -8,17 +8,19 @@ namespace stand_in::nvrtc {
 
 enum Status : int { OK = 0, INVALID_INPUT = 3, INVALID_PROGRAM = 4, COMPILATION = 6 };
 
+constexpr int ARCHITECTURES[] = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
+
 struct Program {
     std::string source, log = {}, cubin = {}, ptx = {};
 };
 
 // The size of a text counts its closing NUL.
-Status size_of(const Program* program, std::string Program::*part, bool is_text, size_t* size) {
+Status size_of(const Program* program, std::string Program::* part, bool is_text, size_t* size) {
     if (!program || !size) return program ? INVALID_INPUT : INVALID_PROGRAM;
     return *size = (program->*part).size() + is_text, OK;
 }
 
-Status copy(const Program* program, std::string Program::*part, bool is_text, char* to) {
+Status copy(const Program* program, std::string Program::* part, bool is_text, char* to) {
     if (!program || !to) return program ? INVALID_INPUT : INVALID_PROGRAM;
     return memcpy(to, (program->*part).c_str(), (program->*part).size() + is_text), OK;
 }
@@ -27,6 +29,12 @@ extern "C" {
 
 Status nvrtcVersion(int* major, int* minor) {
     return *major = CUDA_VERSION / 1000, *minor = CUDA_VERSION % 1000 / 10, OK;
+}
+
+Status nvrtcGetNumSupportedArchs(int* count) { return *count = std::size(ARCHITECTURES), OK; }
+
+Status nvrtcGetSupportedArchs(int* architectures) {
+    return memcpy(architectures, ARCHITECTURES, sizeof ARCHITECTURES), OK;
 }
 
 const char* nvrtcGetErrorString(Status status) {
@@ -55,7 +63,8 @@ Status nvrtcDestroyProgram(Program** program) {
 // As with NVRTC, only a real architecture gives a cubin.
 Status nvrtcCompileProgram(Program* program, int option_count, const char* const* options) {
     if (!program) return INVALID_PROGRAM;
-    if (knob("STAND_IN_NVRTC_FAILS")) return program->log = "STAND_IN_NVRTC_FAILS is set", COMPILATION;
+    if (knob("STAND_IN_NVRTC_FAILS"))
+        return program->log = "STAND_IN_NVRTC_FAILS is set", COMPILATION;
     std::string text;
     for (int i = 0; i < option_count; ++i) text += std::string(options[i]) + "\n";
     const bool is_real = text.find("sm_") != text.npos;
@@ -64,12 +73,12 @@ Status nvrtcCompileProgram(Program* program, int option_count, const char* const
     return OK;
 }
 
-#define OUTPUT(NAME, PART, IS_TEXT)                                \
-    Status nvrtcGet##NAME##Size(Program* program, size_t* size) {  \
-        return size_of(program, &Program::PART, IS_TEXT, size);    \
-    }                                                              \
-    Status nvrtcGet##NAME(Program* program, char* to) {            \
-        return copy(program, &Program::PART, IS_TEXT, to);         \
+#define OUTPUT(NAME, PART, IS_TEXT)                               \
+    Status nvrtcGet##NAME##Size(Program* program, size_t* size) { \
+        return size_of(program, &Program::PART, IS_TEXT, size);   \
+    }                                                             \
+    Status nvrtcGet##NAME(Program* program, char* to) {           \
+        return copy(program, &Program::PART, IS_TEXT, to);        \
     }
 
 OUTPUT(ProgramLog, log, true)

@@ -2,22 +2,24 @@
 
     scripts/stand-in torchrun --standalone --nproc-per-node 4 tests/stand-in/torch_job.py ddp
 
-The stand-ins skip PyTorch's own kernels, so all arithmetic here is done on the CPU and copied.
+The stand-ins skip PyTorch's own kernels, so there all arithmetic is done on the CPU and copied.
 """
 
 import argparse
 import os
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
+from arithmetic_on_cpu import ArithmeticOnCpu
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 STEPS = 3
-WIDTH = 6720  # Any number of ranks up to 8 divides it.
+WIDTH = 128
 
 
 def data_of(rank: int, count: int, dtype: torch.dtype = torch.float32, salt: int = 0) -> Tensor:
@@ -26,7 +28,6 @@ def data_of(rank: int, count: int, dtype: torch.dtype = torch.float32, salt: int
 
 
 def check(name: str, found: Tensor, expected: Tensor) -> None:
-    # An average is inexact unless the number of ranks is a power of two.
     if not torch.allclose(found.cpu().double(), expected.double(), rtol=0, atol=1e-4):
         raise AssertionError(f"rank {dist.get_rank()} has a wrong result: {name}")
 
@@ -98,66 +99,47 @@ def collectives() -> None:
     dist.barrier()
 
 
-class GivenGradient(torch.autograd.Function):
-    """Passes its input on, and gives the weight a gradient that was made on the CPU."""
-
-    @staticmethod
-    def forward(context: Any, value: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
-        context.gradient = gradient
-        return value.clone()
-
-    @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
-        return outer, context.gradient.cuda(), None
+def new_model() -> nn.Sequential:
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
 
 
-class Layer(nn.Module):
-    """Checks that its weight is rank 0's whenever it runs."""
-
-    def __init__(self, number: int, rank: int) -> None:
-        super().__init__()
-        self.number, self.step = number, 0
-        self.weight = nn.Parameter(data_of(rank, WIDTH, salt=number).cuda())
-
-    def gradient_of(self, rank: int) -> Tensor:
-        return data_of(rank, WIDTH, salt=self.number + 5 * self.step)
-
-    def mean_gradient(self) -> Tensor:
-        return torch.stack([self.gradient_of(r) for r in range(dist.get_world_size())]).mean(0)
-
-    def forward(self, value: Tensor) -> Tensor:
-        self.step += 1
-        return GivenGradient.apply(value, self.weight, self.gradient_of(dist.get_rank()))
+def train(model: nn.Module, ranks: range, device: str) -> None:
+    """Each step takes a batch of each of these ranks."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
+    for step in range(STEPS):
+        batch = torch.cat([data_of(rank, 2 * WIDTH, salt=step) for rank in ranks]).view(-1, WIDTH)
+        optimizer.zero_grad()
+        model(batch.to(device)).square().sum(1).mean().backward()
+        optimizer.step()
 
 
-def train_step(model: nn.Module) -> None:
-    model.zero_grad()
-    model(torch.ones(4).cuda()).backward(torch.ones(4).cuda())
-
-
-def average(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """DDP itself divides with a kernel, and then sums."""
-    work = dist.all_reduce(bucket.buffer(), ReduceOp.AVG, async_op=True)
-    return work.get_future().then(lambda future: future.value()[0])
+def check_training(distribute: Callable[[nn.Sequential], nn.Module]) -> None:
+    """The weights must end as those of one process that trains on all ranks' data."""
+    alone = new_model()
+    train(alone, range(dist.get_world_size()), "cpu")
+    with ArithmeticOnCpu() if "stand-in" in torch.cuda.get_device_name() else nullcontext():
+        model = distribute(new_model().cuda())
+        train(model, range(dist.get_rank(), dist.get_rank() + 1), "cuda")
+    for found, (name, expected) in zip(model.parameters(), alone.named_parameters()):
+        if isinstance(found, DTensor):
+            found, expected = (
+                found.to_local(),
+                expected.chunk(dist.get_world_size())[dist.get_rank()],
+            )
+        check(f"weights {name}", found, expected)
 
 
 def ddp() -> None:
-    layers = [Layer(number, rank=0) for number in range(3)]
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), init_sync=False)
-    model.register_comm_hook(None, average)
-    for _ in range(STEPS):
-        train_step(model)
-        for layer in layers:
-            check("DDP's gradient", layer.weight.grad, layer.mean_gradient())
+    check_training(nn.parallel.DistributedDataParallel)
 
 
 def fsdp() -> None:
-    layers = [Layer(number, rank=0) for number in range(3)]
-    for layer in layers:
-        fully_shard(layer)
-    model = fully_shard(nn.Sequential(*layers))
-    for _ in range(STEPS):
-        train_step(model)
+    def shard(model: nn.Sequential) -> nn.Module:
+        fully_shard(model[0])
+        return fully_shard(model)
+
+    check_training(shard)
 
 
 MODES: dict[str, Callable[[], None]] = {"collectives": collectives, "ddp": ddp, "fsdp": fsdp}

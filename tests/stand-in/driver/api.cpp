@@ -45,7 +45,7 @@ Result cuGetErrorName(Result result, const char** name) {
         case SUCCESS: return *name = "CUDA_SUCCESS", SUCCESS;
 #define X(error, number) \
     case error: return *name = "CUDA_ERROR_" #error, SUCCESS;
-        STAND_IN_RESULTS(X)
+            STAND_IN_RESULTS(X)
 #undef X
     }
     return *name = nullptr, INVALID_VALUE;

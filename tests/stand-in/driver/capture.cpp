@@ -99,7 +99,8 @@ Result cuStreamEndCapture(Stream* handle, Graph** result) {
         for (Stream* other : streams) {
             if (other->capture == capture) other->capture = nullptr;
         }
-        require(!capture->invalidated, STREAM_CAPTURE_INVALIDATED, "an earlier call broke the capture");
+        require(!capture->invalidated, STREAM_CAPTURE_INVALIDATED,
+                "an earlier call broke the capture");
         require(all_leads_to(*graph, stream.last_node), STREAM_CAPTURE_UNJOINED,
                 "work on another stream was not joined to this one");
         graphs.insert(*result = graph.release());

@@ -42,7 +42,9 @@ struct Copy {
                 // Pageable memory is staged, and the call may return before the data has arrived.
                 if (blocks) wait_for(enqueue(stream, {}));
                 const std::string staged(static_cast<const char*>(from), bytes);
-                work.run = [to = to, staged](unsigned) { memcpy(to, staged.data(), staged.size()); };
+                work.run = [to = to, staged](unsigned) {
+                    memcpy(to, staged.data(), staged.size());
+                };
             }
             const TaskNumber task = enqueue(stream, std::move(work));
             const bool pinned = target == HOST_MEMORY || source == HOST_MEMORY;
@@ -93,7 +95,8 @@ Result cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* hand
         Stream& stream = resolve(handle);
         if (bytes == 0) return;
         checked_type(to, bytes, ON_DEVICE);
-        enqueue(stream, {"a fill", {{to, bytes, true}}, [=](unsigned) { memset(to, value, bytes); }});
+        enqueue(stream,
+                {"a fill", {{to, bytes, true}}, [=](unsigned) { memset(to, value, bytes); }});
     });
 }
 

@@ -44,25 +44,35 @@ void start_driver() {
 // By the numbers of CUdevice_attribute. Every other one is 0.
 int attribute_of(int gpu, int attribute) {
     switch (attribute) {
-        case 1: case 2: case 3: return 1024;  // threads in a block, and along x and y
-        case 4: return 64;                    // threads along z
-        case 5: return INT32_MAX;             // blocks along x
-        case 6: case 7: return 65535;         // blocks along y and z
-        case 8: return 48 << 10;              // shared memory of a block
-        case 10: return 32;                   // threads in a warp
-        case 12: case 82: return 65536;       // registers of a block, and of an SM
-        case 13: return 1'980'000;            // clock, in kHz
+        case 1:
+        case 2:
+        case 3: return 1024;       // threads in a block, and along x and y
+        case 4: return 64;         // threads along z
+        case 5: return INT32_MAX;  // blocks along x
+        case 6:
+        case 7: return 65535;     // blocks along y and z
+        case 8: return 48 << 10;  // shared memory of a block
+        case 10: return 32;       // threads in a warp
+        case 12:
+        case 82: return 65536;      // registers of a block, and of an SM
+        case 13: return 1'980'000;  // clock, in kHz
         case 16: return sm_count();
         case 33: return pci_bus(gpu);
-        case 38: return 50 << 20;             // L2 cache
-        case 39: return 2048;                 // threads on an SM
-        case 75: return 9;                    // major compute capability
-        case 81: return 228 << 10;            // shared memory of an SM
-        case 97: return 227 << 10;            // shared memory that a block may ask for
-        case 106: return 32;                  // blocks on an SM
+        case 38: return 50 << 20;   // L2 cache
+        case 39: return 2048;       // threads on an SM
+        case 75: return 9;          // major compute capability
+        case 81: return 228 << 10;  // shared memory of an SM
+        case 97: return 227 << 10;  // shared memory that a block may ask for
+        case 106:
+            return 32;  // blocks on an SM
         // Mapped host memory, concurrent kernels, unified addresses, stream priorities,
         // cooperative launches and memory pools.
-        case 19: case 31: case 41: case 78: case 95: case 115: return 1;
+        case 19:
+        case 31:
+        case 41:
+        case 78:
+        case 95:
+        case 115: return 1;
         default: return 0;
     }
 }
@@ -79,7 +89,8 @@ int gpu_of_device(int device) { return contexts.at(device)->gpu; }
 bool can_be_peers(int gpu, int other) {
     const char* setting = getenv("STAND_IN_NO_PEER");
     const std::string lonely = setting ? setting : "";
-    return gpu != other && lonely != "all" && gpu_named(lonely) != gpu && gpu_named(lonely) != other;
+    return gpu != other && lonely != "all" && gpu_named(lonely) != gpu &&
+           gpu_named(lonely) != other;
 }
 
 extern "C" {

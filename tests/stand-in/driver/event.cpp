@@ -27,7 +27,8 @@ bool is_external(unsigned flags, const Stream& stream) {
 
 const Mark& mark_for_host(Event* handle) {
     const Event& event = live(events, handle);
-    if (event.capture) invalidate(*event.capture, CAPTURED_EVENT, "the event was recorded under capture");
+    if (event.capture)
+        invalidate(*event.capture, CAPTURED_EVENT, "the event was recorded under capture");
     forbid_under_capture();
     return *event.mark;
 }

@@ -80,11 +80,12 @@ Work kernel_work(const Function& function, unsigned blocks, void** arguments) {
     // Other people's kernels are skipped.
     if (bytes == 0) return work;
     require(arguments, INVALID_VALUE, "the kernel needs its argument");
-    const std::shared_ptr<Grid> grid(new Grid{
-        function.name, std::vector<max_align_t>(bytes / sizeof(max_align_t) + 1), blocks,
-        knob("STAND_IN_KERNEL_DELAY_US"), knob("STAND_IN_WRONG_GPU", -1) == context.gpu});
+    const std::shared_ptr<Grid> grid(
+        new Grid{function.name, std::vector<max_align_t>(bytes / sizeof(max_align_t) + 1), blocks,
+                 knob("STAND_IN_KERNEL_DELAY_US"), knob("STAND_IN_WRONG_GPU", -1) == context.gpu});
     memcpy(grid->argument.data(), arguments[0], bytes);
-    kernels().list_accesses(function.name.c_str(), grid->argument.data(), is_settled, work.accesses);
+    kernels().list_accesses(function.name.c_str(), grid->argument.data(), is_settled,
+                            work.accesses);
     for (const Access& access : work.accesses) {
         if (reaches(context, access)) continue;
         char range[64];
@@ -146,8 +147,10 @@ Result cuModuleUnload(Module* module) {
         forbid_under_capture();
         wait_for(*live(modules, module).context);
         for (auto function = functions.begin(); function != functions.end();) {
-            if ((*function)->module != module) ++function;
-            else delete *function, function = functions.erase(function);
+            if ((*function)->module != module)
+                ++function;
+            else
+                delete *function, function = functions.erase(function);
         }
         if (modules.erase(module)) delete module;
     });

@@ -206,7 +206,8 @@ Result cuIpcGetMemHandle(IpcHandle* handle, void* address) {
         current_context();
         const Allocation* own = allocation_at(address);
         require(own && own->origin == Origin::Device, INVALID_VALUE, "needs cuMemAlloc's memory");
-        const Export exported = {own->range, this_node(), own->context.gpu, own->bytes, own_status()};
+        const Export exported = {own->range, this_node(), own->context.gpu, own->bytes,
+                                 own_status()};
         memcpy(handle, &exported, sizeof exported);
     });
 }
@@ -218,13 +219,14 @@ Result cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned flags) {
         memcpy(&from, &handle, sizeof from);
         require(flags == 1, INVALID_VALUE, "the flags must be CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS");
         forbid_under_capture();
-        require(!knob("STAND_IN_NO_IPC"), NOT_SUPPORTED, "");
         require(from.node == this_node(), INVALID_HANDLE, "the handle is not from this node");
         require(from.range.process != getpid(), INVALID_CONTEXT, "this process made the handle");
+        require(!knob("STAND_IN_NO_IPC"), NOT_SUPPORTED, "");
         require(from.gpu == context.gpu || can_be_peers(context.gpu, from.gpu),
                 PEER_ACCESS_UNSUPPORTED, "");
         for (const auto& [start, open] : allocations) {
-            if (&open->context != &context || memcmp(&open->range, &from.range, sizeof from.range)) {
+            if (&open->context != &context ||
+                memcmp(&open->range, &from.range, sizeof from.range)) {
                 continue;
             }
             ++open->times_opened, *address = open->start;

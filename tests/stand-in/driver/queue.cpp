@@ -46,7 +46,8 @@ void start_what_fits(Context& context) {
         const Work& work = task.work;
         const unsigned needed = work.sms_per_piece * (work.cooperative ? work.pieces : 1);
         const bool starts = needed <= context.free_sms;
-        while (starts && task.started_pieces < work.pieces && work.sms_per_piece <= context.free_sms) {
+        while (starts && task.started_pieces < work.pieces &&
+               work.sms_per_piece <= context.free_sms) {
             context.free_sms -= work.sms_per_piece;
             start_piece({*number, task.started_pieces++});
         }
@@ -149,7 +150,8 @@ void wait_for(TaskNumber number) {
     DeadlockWatch watch;
     std::unique_lock<std::mutex> lock(driver_lock, std::adopt_lock);
     const auto finished = [&] { return query(number); };
-    while (!queue.task_finished.wait_for(lock, std::chrono::milliseconds(200), finished)) watch.look();
+    while (!queue.task_finished.wait_for(lock, std::chrono::milliseconds(200), finished))
+        watch.look();
     lock.release();
 }
 

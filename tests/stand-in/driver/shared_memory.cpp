@@ -11,7 +11,8 @@ SharedRange reserve_shared(size_t bytes) {
     static std::mutex lock;
     static SharedRange latest;
     const std::lock_guard<std::mutex> guard(lock);
-    if (latest.process != getpid()) latest = {getpid(), memfd_create("stand-in", MFD_CLOEXEC), 0, 0};
+    if (latest.process != getpid())
+        latest = {getpid(), memfd_create("stand-in", MFD_CLOEXEC), 0, 0};
     const size_t page = getpagesize();
     latest.offset += latest.bytes;
     latest.bytes = (bytes + page - 1) / page * page;

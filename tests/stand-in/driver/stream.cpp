@@ -42,7 +42,8 @@ TaskNumber enqueue(Stream& stream, Work work) {
     std::vector<TaskNumber> after = {stream.last_task};
     if (&stream == legacy) {
         for (const Stream* other : streams) {
-            if (other->context == stream.context && other->blocking) after.push_back(other->last_task);
+            if (other->context == stream.context && other->blocking)
+                after.push_back(other->last_task);
         }
     } else if (legacy && stream.blocking) {
         after.push_back(legacy->last_task);

@@ -57,12 +57,16 @@ template <class T> T combine(Operator op, T one, T other) {
         return op == PRODUCT ? uint64_t(one) * uint64_t(other) : uint64_t(one) + uint64_t(other);
     } else {
         const auto a = +one, b = +other;
-        return op == MAX ? std::fmax(a, b) : op == MIN ? std::fmin(a, b) : op == PRODUCT ? a * b : a + b;
+        return op == MAX       ? std::fmax(a, b)
+               : op == MIN     ? std::fmin(a, b)
+               : op == PRODUCT ? a * b
+                               : a + b;
     }
 }
 
 // An average of floats scales each input. One of integers divides the sum.
-template <class T> void reduce_as(Operator op, const char* inputs, int ranks, size_t count, char* to) {
+template <class T>
+void reduce_as(Operator op, const char* inputs, int ranks, size_t count, char* to) {
     constexpr bool IS_INTEGER = std::is_integral_v<T>;
     const bool scales = op == AVERAGE && !IS_INTEGER;
     const T factor = T(1.0 / ranks);

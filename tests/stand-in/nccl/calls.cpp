@@ -9,7 +9,8 @@ namespace {
 
 void look_up_user_operator(Call& call) {
     const auto found = call.comm->user_operators.find(call.reduction.op);
-    require(found != call.comm->user_operators.end(), INVALID_ARGUMENT, "there is no such operator");
+    require(found != call.comm->user_operators.end(), INVALID_ARGUMENT,
+            "there is no such operator");
     require(found->second.type == call.reduction.type, INVALID_ARGUMENT,
             "the operator was made for another type");
     call.reduction.op = SUM, call.reduction.factor = found->second;
@@ -35,16 +36,17 @@ Status issue(const char* name, Kind kind, const void* input, void* output, size_
 }  // namespace
 
 // Each collective has a second form, whose last argument is a hint that changes no result.
-#define WITH_AND_WITHOUT_CONFIG(KIND, OPERATOR, ROOT, ...)                                        \
-    Status nccl##KIND(const void* input, void* output, size_t count, Type type, ##__VA_ARGS__,    \
-                      Communicator* comm, Stream* stream) {                                       \
-        return issue("nccl" #KIND, Kind::KIND, input, output, count, type, OPERATOR, ROOT, comm,  \
-                     stream);                                                                     \
-    }                                                                                             \
-    Status nccl##KIND##Config(const void* input, void* output, size_t count, Type type,           \
-                              ##__VA_ARGS__, Communicator* comm, Stream* stream, const void*) {   \
-        return issue("nccl" #KIND, Kind::KIND, input, output, count, type, OPERATOR, ROOT, comm,  \
-                     stream);                                                                     \
+#define WITH_AND_WITHOUT_CONFIG(KIND, OPERATOR, ROOT, ...)                                       \
+    Status nccl##KIND(const void* input, void* output, size_t count, Type type, ##__VA_ARGS__,   \
+                      Communicator* comm, Stream* stream) {                                      \
+        return issue("nccl" #KIND, Kind::KIND, input, output, count, type, OPERATOR, ROOT, comm, \
+                     stream);                                                                    \
+    }                                                                                            \
+    Status nccl##KIND##Config(const void* input, void* output, size_t count,                     \
+                              Type type, ##__VA_ARGS__, Communicator* comm, Stream* stream,      \
+                              const void*) {                                                     \
+        return issue("nccl" #KIND, Kind::KIND, input, output, count, type, OPERATOR, ROOT, comm, \
+                     stream);                                                                    \
     }
 
 extern "C" {
@@ -59,7 +61,8 @@ WITH_AND_WITHOUT_CONFIG(Gather, SUM, root, int root)
 WITH_AND_WITHOUT_CONFIG(Scatter, SUM, root, int root)
 
 // As in NCCL, this goes through the loader, and so back into any library in front of this one.
-Status ncclBcast(void* data, size_t count, Type type, int root, Communicator* comm, Stream* stream) {
+Status ncclBcast(void* data, size_t count, Type type, int root, Communicator* comm,
+                 Stream* stream) {
     return ncclBroadcast(data, data, count, type, root, comm, stream);
 }
 
@@ -72,7 +75,8 @@ Status ncclRecv(void* data, size_t count, Type type, int peer, Communicator* com
     return issue(__func__, Kind::Recv, nullptr, data, count, type, SUM, peer, comm, stream);
 }
 
-Status ncclRedOpCreatePreMulSum(int* op, void* factor, Type type, int is_on_host, Communicator* comm) {
+Status ncclRedOpCreatePreMulSum(int* op, void* factor, Type type, int is_on_host,
+                                Communicator* comm) {
     return api(__func__, [&] {
         std::map<int, Scalar>& operators = ready(comm)->user_operators;
         Scalar scalar = {type, is_on_host ? nullptr : factor, {}};
@@ -83,7 +87,8 @@ Status ncclRedOpCreatePreMulSum(int* op, void* factor, Type type, int is_on_host
 
 Status ncclRedOpDestroy(int op, Communicator* comm) {
     return api(__func__, [&] {
-        require(live(comm)->user_operators.erase(op), INVALID_ARGUMENT, "there is no such operator");
+        require(live(comm)->user_operators.erase(op), INVALID_ARGUMENT,
+                "there is no such operator");
     });
 }
 }

@@ -10,7 +10,8 @@ size_t part_bytes(const Call& call) { return call.count * size_of(call.reduction
 size_t input_parts(const Call& call) {
     const bool is_root = call.comm->rank == call.peer;
     switch (call.kind) {
-        case Kind::ReduceScatter: case Kind::AlltoAll: return call.comm->ranks;
+        case Kind::ReduceScatter:
+        case Kind::AlltoAll: return call.comm->ranks;
         case Kind::Scatter: return is_root ? call.comm->ranks : 0;
         case Kind::Broadcast: return is_root;
         case Kind::Recv: return 0;
@@ -21,7 +22,8 @@ size_t input_parts(const Call& call) {
 size_t output_parts(const Call& call) {
     const bool is_root = call.comm->rank == call.peer;
     switch (call.kind) {
-        case Kind::AllGather: case Kind::AlltoAll: return call.comm->ranks;
+        case Kind::AllGather:
+        case Kind::AlltoAll: return call.comm->ranks;
         case Kind::Gather: return is_root ? call.comm->ranks : 0;
         case Kind::Reduce: return is_root;
         case Kind::Send: return 0;
@@ -32,16 +34,18 @@ size_t output_parts(const Call& call) {
 class Collective {
   public:
     explicit Collective(const Call& call)
-        : call(call), comm(*call.comm), part(part_bytes(call)),
+        : call(call),
+          comm(*call.comm),
+          part(part_bytes(call)),
           input(static_cast<char*>(const_cast<void*>(call.input))),
           output(static_cast<char*>(call.output)) {
-        snprintf(label.data(), label.size(), "%s(count %zu, type %d, operator %d, root %d)", call.name,
-                 call.count, call.reduction.type, call.reduction.op, call.peer);
+        snprintf(label.data(), label.size(), "%s(count %zu, type %d, operator %d, root %d)",
+                 call.name, call.count, call.reduction.type, call.reduction.op, call.peer);
     }
 
     void run() {
-        const bool reduces =
-            call.kind == Kind::AllReduce || call.kind == Kind::Reduce || call.kind == Kind::ReduceScatter;
+        const bool reduces = call.kind == Kind::AllReduce || call.kind == Kind::Reduce ||
+                             call.kind == Kind::ReduceScatter;
         reduces ? run_reduction() : run_copies();
     }
 
@@ -73,7 +77,8 @@ class Collective {
             const bool wants = call.kind != Kind::Gather || peer == call.peer;
             const bool offers = !from_root || peer == call.peer;
             if (input_parts(call) && wants) send(peer, input + splits * peer * part, part);
-            if (output_parts(call) && offers) receive(peer, output + !from_root * peer * part, part);
+            if (output_parts(call) && offers)
+                receive(peer, output + !from_root * peer * part, part);
         }
         flush();
     }
@@ -82,7 +87,9 @@ class Collective {
     std::pair<size_t, size_t> share_of(int rank) const {
         if (call.kind == Kind::ReduceScatter) return {rank * part, part};
         if (call.kind == Kind::Reduce) return {0, rank == call.peer ? part : 0};
-        const auto edge = [&](int at) { return call.count * at / comm.ranks * (part / call.count); };
+        const auto edge = [&](int at) {
+            return call.count * at / comm.ranks * (part / call.count);
+        };
         return {edge(rank), edge(rank + 1) - edge(rank)};
     }
 
@@ -100,7 +107,8 @@ class Collective {
         }
         flush();
         char* const result = call.kind == Kind::AllReduce ? output + start : output;
-        reduce(call.reduction, shares.data(), comm.ranks, bytes / size_of(call.reduction.type), result);
+        reduce(call.reduction, shares.data(), comm.ranks, bytes / size_of(call.reduction.type),
+               result);
         if (call.kind != Kind::AllReduce) return;
         for (int peer = 0; peer < comm.ranks; ++peer) {
             if (peer == comm.rank) continue;
@@ -115,7 +123,8 @@ Transfer message_of(const Call& call) {
     const bool sends = call.kind == Kind::Send;
     void* data = sends ? const_cast<void*>(call.input) : call.output;
     Transfer transfer = {sends, call.peer, static_cast<char*>(data), part_bytes(call), {}};
-    snprintf(transfer.label.data(), transfer.label.size(), "a message of %zu bytes", transfer.bytes);
+    snprintf(transfer.label.data(), transfer.label.size(), "a message of %zu bytes",
+             transfer.bytes);
     return transfer;
 }
 

@@ -71,7 +71,8 @@ std::vector<Wish> compare_wishes(Communicator& parent, const std::vector<int>& m
     for (size_t i = 0; i < members.size(); ++i) {
         const Label label = {"a split"};
         transfers.push_back({true, members[i], reinterpret_cast<char*>(&own), sizeof own, label});
-        transfers.push_back({false, members[i], reinterpret_cast<char*>(&wishes[i]), sizeof own, label});
+        transfers.push_back(
+            {false, members[i], reinterpret_cast<char*>(&wishes[i]), sizeof own, label});
     }
     exchange(parent, SET_UP, transfers);
     const auto differs = [&](const Wish& wish) { return wish.color != own.color; };
@@ -92,7 +93,8 @@ void derive(const std::shared_ptr<Communicator>& parent, const std::set<int>& ab
     const auto child = new_communicator(parent->device, is_blocking(config, parent->blocking));
     if (!parent->blocking) parent->status = IN_PROGRESS;
     add_set_up(parent, [=] {
-        const auto wishes = compare_wishes(*parent, members, {color, key, parent->rank, new_segment()});
+        const auto wishes =
+            compare_wishes(*parent, members, {color, key, parent->rank, new_segment()});
         if (color == NO_COLOR) return;
         child->ranks = wishes.size();
         while (wishes[child->rank].old_rank != parent->rank) ++child->rank;
@@ -157,7 +159,8 @@ Status ncclCommInitRank(Communicator** comm, int ranks, UniqueId id, int rank) {
     return init_rank(__func__, comm, ranks, id, rank, nullptr);
 }
 
-Status ncclCommInitRankConfig(Communicator** comm, int ranks, UniqueId id, int rank, Config* config) {
+Status ncclCommInitRankConfig(Communicator** comm, int ranks, UniqueId id, int rank,
+                              Config* config) {
     return init_rank(__func__, comm, ranks, id, rank, config);
 }
 
@@ -174,7 +177,8 @@ Status ncclCommInitAll(Communicator** comms, int ranks, const int* devices) {
         const SharedRange segment = new_segment();
         set_up_together([&] {
             for (int rank = 0; rank < ranks; ++rank) {
-                start_rank(comms + rank, ranks, segment, rank, devices ? devices[rank] : rank, nullptr);
+                start_rank(comms + rank, ranks, segment, rank, devices ? devices[rank] : rank,
+                           nullptr);
             }
         });
     });

@@ -37,9 +37,15 @@ Status ncclGetVersion(int* version) {
 
 const char* ncclGetErrorString(Status status) {
     static const char* const texts[] = {
-        "no error", "unhandled cuda error", "unhandled system error", "internal error",
-        "invalid argument", "invalid usage", "remote process exited or there was a network error",
-        "NCCL operation in progress", "timeout",
+        "no error",
+        "unhandled cuda error",
+        "unhandled system error",
+        "internal error",
+        "invalid argument",
+        "invalid usage",
+        "remote process exited or there was a network error",
+        "NCCL operation in progress",
+        "timeout",
     };
     return unsigned(status) <= TIMEOUT ? texts[status] : "unknown result code";
 }

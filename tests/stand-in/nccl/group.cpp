@@ -44,7 +44,8 @@ void order(Stream* first, Stream* second) {
 uint64_t capture_of(Stream* stream) {
     CaptureStatus status;
     uint64_t id = 0;
-    require_cuda(cuStreamGetCaptureInfo_v3(stream, &status, &id, nullptr, nullptr, nullptr, nullptr));
+    require_cuda(
+        cuStreamGetCaptureInfo_v3(stream, &status, &id, nullptr, nullptr, nullptr, nullptr));
     return id;
 }
 

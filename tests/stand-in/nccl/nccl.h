@@ -10,8 +10,15 @@
 namespace stand_in::nccl {
 
 enum Status : int {
-    OK, CUDA_ERROR, SYSTEM_ERROR, INTERNAL_ERROR, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR,
-    IN_PROGRESS, TIMEOUT,
+    OK,
+    CUDA_ERROR,
+    SYSTEM_ERROR,
+    INTERNAL_ERROR,
+    INVALID_ARGUMENT,
+    INVALID_USAGE,
+    REMOTE_ERROR,
+    IN_PROGRESS,
+    TIMEOUT,
 };
 enum Type : int { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8_E4M3, F8_E5M2, TYPES };
 enum Operator : int { SUM, PRODUCT, MAX, MIN, AVERAGE, FIRST_USER_OPERATOR };
@@ -104,7 +111,16 @@ void scale(const Scalar& factor, char* data, size_t count);
 
 // collectives.cpp
 enum class Kind {
-    AllReduce, Reduce, ReduceScatter, AllGather, Broadcast, AlltoAll, Gather, Scatter, Send, Recv,
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+    AllGather,
+    Broadcast,
+    AlltoAll,
+    Gather,
+    Scatter,
+    Send,
+    Recv,
 };
 
 struct Call {

@@ -72,8 +72,9 @@ struct Progress {
             moved += move_through(ring, transfer.sends, &label[moved], sizeof label - moved);
             if (moved < sizeof label) return moved > before;
             if (label != transfer.label) {
-                fail("ranks disagree: rank " + std::to_string(rank) + " is in " + &transfer.label[0] +
-                     ", and rank " + std::to_string(transfer.peer) + " in " + &label[0]);
+                fail("ranks disagree: rank " + std::to_string(rank) + " is in " +
+                     &transfer.label[0] + ", and rank " + std::to_string(transfer.peer) + " in " +
+                     &label[0]);
             }
         }
         const size_t at = moved - sizeof label;

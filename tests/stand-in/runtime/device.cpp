@@ -39,7 +39,8 @@ Result primary_context(Context** context, int device) {
     static Context* retained[GPUS_PER_NODE];
     if (unsigned(device) >= GPUS_PER_NODE) return INVALID_DEVICE;
     const std::lock_guard<std::mutex> guard(lock);
-    const Result result = retained[device] ? SUCCESS : cuDevicePrimaryCtxRetain(&retained[device], device);
+    const Result result =
+        retained[device] ? SUCCESS : cuDevicePrimaryCtxRetain(&retained[device], device);
     return *context = retained[device], result;
 }
 

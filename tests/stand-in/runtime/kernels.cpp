@@ -27,7 +27,9 @@ namespace {
 // What stands between <<< and >>>. Arguments are evaluated after it, and may launch too.
 thread_local std::vector<LaunchConfig> configurations;
 
-Result skip_kernel(Stream* stream) { return with_context(launch, stream, Work{"a skipped kernel"}); }
+Result skip_kernel(Stream* stream) {
+    return with_context(launch, stream, Work{"a skipped kernel"});
+}
 
 }  // namespace
 
@@ -56,7 +58,8 @@ Result __cudaPopCallConfiguration(Dimensions* grid, Dimensions* block, size_t* s
                                   Stream** stream) {
     const LaunchConfig last = configurations.back();
     configurations.pop_back();
-    *grid = last.grid, *block = last.block, *shared_bytes = last.shared_bytes, *stream = last.stream;
+    *grid = last.grid, *block = last.block, *shared_bytes = last.shared_bytes,
+    *stream = last.stream;
     return SUCCESS;
 }
 
@@ -68,7 +71,8 @@ Result cudaLaunchKernel(const void*, Dimensions, Dimensions, void**, size_t, Str
     return skip_kernel(stream);
 }
 
-Result cudaLaunchCooperativeKernel(const void*, Dimensions, Dimensions, void**, size_t, Stream* stream) {
+Result cudaLaunchCooperativeKernel(const void*, Dimensions, Dimensions, void**, size_t,
+                                   Stream* stream) {
     return skip_kernel(stream);
 }
 

@@ -30,7 +30,8 @@ Result cudaMalloc(void** address, size_t bytes) {
 }
 
 Result cudaHostAlloc(void** address, size_t bytes, unsigned flags) {
-    return bytes ? with_context(cuMemHostAlloc, address, bytes, flags) : (*address = nullptr, SUCCESS);
+    return bytes ? with_context(cuMemHostAlloc, address, bytes, flags)
+                 : (*address = nullptr, SUCCESS);
 }
 
 Result cudaMallocHost(void** address, size_t bytes) { return cudaHostAlloc(address, bytes, 0); }

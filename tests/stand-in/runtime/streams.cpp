@@ -39,7 +39,9 @@ Result cudaEventRecordWithFlags(Event* event, Stream* stream, unsigned flags) {
 }
 
 Result cudaEventCreate(Event** event) { return cudaEventCreateWithFlags(event, 0); }
-Result cudaEventRecord(Event* event, Stream* stream) { return with_context(cuEventRecord, event, stream); }
+Result cudaEventRecord(Event* event, Stream* stream) {
+    return with_context(cuEventRecord, event, stream);
+}
 Result cudaEventDestroy(Event* event) { return with_driver(cuEventDestroy_v2, event); }
 Result cudaEventQuery(Event* event) { return with_driver(cuEventQuery, event); }
 Result cudaEventSynchronize(Event* event) { return with_driver(cuEventSynchronize, event); }
@@ -66,7 +68,8 @@ Result cudaStreamIsCapturing(Stream* stream, CaptureStatus* status) {
 
 Result cudaStreamGetCaptureInfo(Stream* stream, CaptureStatus* status, uint64_t* id, Graph** graph,
                                 const void** nodes, const void** edges, size_t* node_count) {
-    return with_context(cuStreamGetCaptureInfo_v3, stream, status, id, graph, nodes, edges, node_count);
+    return with_context(cuStreamGetCaptureInfo_v3, stream, status, id, graph, nodes, edges,
+                        node_count);
 }
 
 Result cudaGraphGetNodes(Graph* graph, void** nodes, size_t* count) {

@@ -3,8 +3,10 @@
 
 namespace stand_in {
 
-#define UNSUPPORTED(name) \
-    extern "C" Result name() { return complain(#name " is not supported"), remember(NOT_SUPPORTED); }
+#define UNSUPPORTED(name)                                                    \
+    extern "C" Result name() {                                               \
+        return complain(#name " is not supported"), remember(NOT_SUPPORTED); \
+    }
 
 UNSUPPORTED(cudaDeviceGetDefaultMemPool)
 UNSUPPORTED(cudaDeviceGetGraphMemAttribute)
