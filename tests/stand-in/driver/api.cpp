@@ -57,6 +57,9 @@ Result cuGetErrorString(Result result, const char** text) {
     return cuGetErrorName(result, text);
 }
 
+// NVIDIA's own libraries ask for the driver's private tables. NVRTC manages without them.
+Result cuGetExportTable(const void** table, const void*) { return *table = nullptr, NOT_SUPPORTED; }
+
 // Gives the newest form of a function, whichever version is asked for.
 Result cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* status) {
     static void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
