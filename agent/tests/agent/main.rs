@@ -4,6 +4,7 @@ mod arithmetic;
 mod command;
 mod corpus;
 mod driver;
+mod exec;
 mod nvrtc;
 mod results;
 mod sanitizer;

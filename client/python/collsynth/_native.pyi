@@ -12,6 +12,7 @@ class ServerError(OSError):
     code: str
     reason: str | None
 
+def launch(python: str, flags: Sequence[str], arguments: Sequence[str]) -> int: ...
 def parse_size(text: str) -> int: ...
 
 class Machine:

@@ -5,6 +5,7 @@
 mod client;
 mod compiled;
 mod definition;
+mod launch;
 mod reference;
 mod topology;
 mod tracer;
@@ -41,5 +42,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<reference::Ref>()?;
     module.add_class::<topology::Machine>()?;
     module.add_class::<tracer::Tracer>()?;
+    module.add_function(wrap_pyfunction!(launch::launch, module)?)?;
     module.add_function(wrap_pyfunction!(topology::parse_size, module)?)
 }

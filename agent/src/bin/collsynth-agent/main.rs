@@ -4,6 +4,7 @@
 #[macro_use(print, println)]
 extern crate anstream;
 
+mod exec;
 mod load;
 mod run;
 mod selftest;
@@ -15,7 +16,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use collsynth_agent::{Device, Error};
 
-/// Runs collsynth's plans on the GPUs of this machine, and checks the results.
+/// Runs collsynth's plans on the GPUs of this machine, inside a job or on their own.
 #[derive(Parser)]
 #[command(name = "collsynth-agent", version)]
 struct Arguments {
@@ -55,6 +56,9 @@ impl DeviceName {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// Run a command that uses NCCL, with its collectives on plans wherever those are faster
+    #[command(after_help = "Example: collsynth-agent exec -- torchrun --nproc-per-node 8 train.py")]
+    Exec(Box<exec::Arguments>),
     /// Verify a plan or an MSCCL XML file, run it at a range of sizes, and check the results
     #[command(
         after_help = "Example: collsynth-agent run allreduce.plan -b 4K -e 256M -f 4 -d bf16"
@@ -92,12 +96,14 @@ impl From<Error> for Failure {
 
 fn main() -> ExitCode {
     let Arguments { device, json, command } = Arguments::parse();
-    // Plans number GPUs as nvidia-smi does. Left alone, CUDA puts the fastest first.
-    if std::env::var_os("CUDA_DEVICE_ORDER").is_none() {
+    // Plans number GPUs as nvidia-smi does. Left alone, CUDA puts the fastest first. A job
+    // keeps the order that it would have without us.
+    if !matches!(command, Command::Exec(_)) && std::env::var_os("CUDA_DEVICE_ORDER").is_none() {
         // SAFETY: there is no other thread yet.
         unsafe { std::env::set_var("CUDA_DEVICE_ORDER", "PCI_BUS_ID") };
     }
     let outcome = match command {
+        Command::Exec(arguments) => return exec::run(&arguments),
         Command::Run(arguments) => run::run(&arguments, device, json),
         Command::Completions { shell } => {
             let mut script = Vec::new();
