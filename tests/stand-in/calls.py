@@ -35,7 +35,6 @@ class Library:
 cu = Library("cu", "libcuda.so.1")
 nccl = Library("nccl", "libnccl.so.2")
 nvml = Library("nvml", "libnvidia-ml.so.1")
-nvrtc = Library("nvrtc", "libnvrtc.so.13")
 
 
 class UniqueId(ctypes.Structure):

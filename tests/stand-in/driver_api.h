@@ -36,6 +36,7 @@ struct Stream;
 struct Event;
 struct Graph;
 struct Executable;
+struct UserObject;
 struct IpcHandle {
     char bytes[64];
 };
@@ -111,6 +112,10 @@ Result cuGraphInstantiateWithFlags(Executable** executable, Graph* graph, uint64
 Result cuGraphLaunch(Executable* executable, Stream* stream);
 Result cuGraphExecDestroy(Executable* executable);
 Result cuGraphDestroy(Graph* graph);
+Result cuUserObjectCreate(UserObject** object, void* data, void (*destroy)(void*), unsigned count,
+                          unsigned flags);
+Result cuUserObjectRelease(UserObject* object, unsigned count);
+Result cuGraphRetainUserObject(Graph* graph, UserObject* object, unsigned count, unsigned flags);
 }
 
 }  // namespace stand_in

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import sysconfig
 import time
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
@@ -13,6 +14,7 @@ from calls import (
     GLOBAL,
     RELAXED,
     IpcHandle,
+    Library,
     Toy,
     add_up,
     asked,
@@ -22,7 +24,6 @@ from calls import (
     made,
     new_stream,
     nvml,
-    nvrtc,
     order,
     pinned_counter,
     rank,
@@ -190,8 +191,9 @@ def external_events_act_at_each_replay():
     assert download(data) == [3]
 
 
-def nvrtc_makes_what_the_driver_loads():
+def nvrtc_makes_what_the_driver_loads(file="libnvrtc.so.13"):
     use_device()
+    nvrtc = Library("nvrtc", file)
     program, size = made(nvrtc.CreateProgram, b"", None, 0, None, None), c_size_t()
     nvrtc.CompileProgram(program, 1, byref(ctypes.c_char_p(b"--gpu-architecture=sm_90")))
     nvrtc.GetCUBINSize(program, byref(size))
@@ -219,6 +221,12 @@ def nvrtc_makes_what_the_driver_loads():
 )
 def test_rules(run, program):
     run(program)
+
+
+@pytest.mark.torch
+def test_the_nvrtc_of_pytorchs_wheel_runs_beside_the_driver(run):
+    packages = sysconfig.get_path("purelib")
+    run(nvrtc_makes_what_the_driver_loads, f"{packages}/nvidia/cu13/lib/libnvrtc.so.13")
 
 
 def share_memory(status):

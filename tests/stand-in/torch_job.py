@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from arithmetic_on_cpu import ArithmeticOnCpu
 from torch import Tensor, nn
+from torch.cuda import CUDAGraph
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -99,6 +100,22 @@ def collectives() -> None:
     dist.barrier()
 
 
+def graph() -> None:
+    """Replays of a captured allreduce take turns with eager ones."""
+    ranks, data, captured = range(dist.get_world_size()), torch.empty(4099).cuda(), CUDAGraph()
+    dist.all_reduce(data)
+    with torch.cuda.graph(captured):
+        dist.all_reduce(data)
+    for step in range(2 * STEPS):
+        inputs = torch.stack([data_of(rank, len(data), salt=step) for rank in ranks])
+        data.copy_(inputs[dist.get_rank()])
+        if step % 2:
+            dist.all_reduce(data)
+        else:
+            captured.replay()
+        check(f"step {step} of the graph", data, inputs.sum(0))
+
+
 def new_model() -> nn.Sequential:
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
@@ -142,7 +159,12 @@ def fsdp() -> None:
     check_training(shard)
 
 
-MODES: dict[str, Callable[[], None]] = {"collectives": collectives, "ddp": ddp, "fsdp": fsdp}
+MODES: dict[str, Callable[[], None]] = {
+    "collectives": collectives,
+    "graph": graph,
+    "ddp": ddp,
+    "fsdp": fsdp,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -76,6 +76,7 @@ Result cuStreamBeginCapture_v2(Stream* handle, CaptureMode mode) {
                 "the legacy stream cannot be captured");
         require(!stream.capture, ILLEGAL_STATE, "the stream is under capture already");
         Graph* graph = new Graph{{{stream.context, {}, {}, false}}};
+        graphs.insert(graph);
         stream.capture.reset(new Capture{++last_id, mode, &this_thread(), &stream, graph});
         stream.last_node = 0;
         open_captures.insert(stream.capture.get());
@@ -94,6 +95,7 @@ Result cuStreamEndCapture(Stream* handle, Graph** result) {
         require(capture->mode == RELAXED || capture->thread == &this_thread(),
                 STREAM_CAPTURE_WRONG_THREAD, "the capture began on another thread");
         std::unique_ptr<Graph> graph(capture->graph);
+        graphs.erase(graph.get());
         capture->ended = true;
         open_captures.erase(capture.get());
         for (Stream* other : streams) {

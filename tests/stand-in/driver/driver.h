@@ -51,6 +51,7 @@ struct Graph {
         bool is_real;
     };
     std::vector<Node> nodes;
+    std::vector<std::shared_ptr<UserObject>> user_objects = {};
 };
 
 struct Capture {

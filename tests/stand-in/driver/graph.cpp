@@ -25,6 +25,7 @@ void replay(const Executable& executable, Stream& stream) {
         for (const size_t earlier : node->after) after.push_back(tasks[earlier]);
         tasks.push_back(submit(*node->context, node->work, after));
     }
+    end.run = [alive = executable.graph.user_objects](unsigned) {};
     stream.last_task = submit(*stream.context, end, tasks);
 }
 

@@ -93,6 +93,19 @@ Result cudaGraphExecDestroy(Executable* executable) {
 }
 
 Result cudaGraphDestroy(Graph* graph) { return with_driver(cuGraphDestroy, graph); }
+
+Result cudaUserObjectCreate(UserObject** object, void* data, void (*destroy)(void*), unsigned count,
+                            unsigned flags) {
+    return with_driver(cuUserObjectCreate, object, data, destroy, count, flags);
+}
+
+Result cudaUserObjectRelease(UserObject* object, unsigned count) {
+    return with_driver(cuUserObjectRelease, object, count);
+}
+
+Result cudaGraphRetainUserObject(Graph* graph, UserObject* object, unsigned count, unsigned flags) {
+    return with_driver(cuGraphRetainUserObject, graph, object, count, flags);
+}
 }
 
 }  // namespace stand_in
