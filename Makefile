@@ -2,7 +2,7 @@
 
 BUILD_PACKAGES := libz3-dev cmake libclang-dev pkg-config g++
 RUN_PACKAGES := postgresql
-TEST_PACKAGES := python3-venv chromium curl openssl
+TEST_PACKAGES := python3-venv chromium curl jq openssl
 
 VENV := $(CURDIR)/.venv
 PIP_INSTALL := $(VENV)/bin/pip install --quiet --no-compile --disable-pip-version-check
@@ -18,6 +18,7 @@ build:
 
 # Another machine: make demo TOPOLOGY=topo.txt GPUS=0,1,2,3
 demo: build
+	@scripts/install-packages jq
 	@scripts/demo target/release
 
 packages: build venv
@@ -28,12 +29,15 @@ packages: build venv
 
 test: test-tools debug-build
 	COLLSYNTH_NVRTC=$(NVRTC) cargo test --locked --workspace --no-fail-fast
+	$(VENV)/bin/pytest tests/stand-in -m "not torch"
+	$(VENV)/bin/pytest runtime/tests
 	$(VENV)/bin/pytest client/python -m "not torch"
 	scripts/demo target/debug
 
 test-torch: test-tools debug-build
 	@echo "Installing PyTorch into .venv: a download of 3 GB"
 	@$(PIP_INSTALL) numpy torch
+	$(VENV)/bin/pytest tests/stand-in -m torch
 	$(VENV)/bin/pytest client/python -m torch
 	$(VENV)/bin/mypy --strict client/python/collsynth deploy/kubernetes
 
@@ -42,7 +46,7 @@ lint: test-tools
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy --strict client/python/collsynth bench --exclude collsynth/torch
+	$(VENV)/bin/mypy --strict client/python/collsynth bench examples/nccl_job.py
 
 lint-deploy:
 	buf lint proto
@@ -50,17 +54,18 @@ lint-deploy:
 	helm lint --strict deploy/helm
 	helm template trial deploy/helm --set worker.maxReplicas=8 >/dev/null
 	POSTGRES_PASSWORD=unused docker-compose -f deploy/compose.yaml config --quiet
-	shellcheck deploy/slurm/* scripts/build-packages scripts/demo scripts/install-packages
+	shellcheck deploy/slurm/* scripts/build-packages scripts/demo scripts/install-packages scripts/stand-in
 
 # docs/benchmarks.md explains the variables. A benchmark whose variable is unset is left out.
 bench: build venv
 	cargo build --release --locked --workspace --examples
 	ln -sf $(CURDIR)/target/release/libcollsynth_native.so $(NATIVE)
 	python3 bench/quality.py gains
-	python3 bench/quality.py gains --runtime torch
+	python3 bench/quality.py jobs
 	python3 bench/quality.py scale
 	python3 bench/quality.py mixed
 	target/release/collsynth plan allreduce -t dgx1 --gpus 0,1,2,3,4 -s 1K..1G --plot docs/plots/five-gpus.svg
+	python3 bench/library.py
 	python3 bench/profiler.py
 	target/release/examples/service target/release/collsynth
 	$(if $(REFEREE),python3 bench/quality.py bounds $(REFEREE))

@@ -11,6 +11,7 @@ from typing import Any
 from process import COLLSYNTH, REPOSITORY, header, measure, row
 
 PLANS = REPOSITORY / "target/release/examples/plans"
+JOBS = REPOSITORY / "target/release/examples/jobs"
 KINDS = "allgather", "reduce-scatter", "allreduce", "alltoall"
 MACHINES = [
     ("dgx1", 1),
@@ -19,6 +20,17 @@ MACHINES = [
     *((f"{shape}:{side}x{side}", 1) for shape in ("torus", "mesh") for side in (8, 16)),
     ("dgx-h100", 32),
 ]
+ONE_NODE = [
+    "dgx1",
+    "dgx1 --gpus 0,1,4",
+    "dgx1 --gpus 0,1,2,3,4",
+    "dgx1 --gpus 0,1,2,3,4,5",
+    "dgx1 --without-link 3-7",
+    "bench/bridged_pairs.txt --gpu-model a100",
+    "dgx-a100",
+    "dgx-h100",
+]
+GAIN_CASES = [(kind, size) for kind in ("allgather", "allreduce") for size in ("64K", "16M", "1G")]
 
 
 def run(*words: str | Path) -> Any:
@@ -87,31 +99,38 @@ def mixed() -> None:
         row(f"`{topology}`", *(f"{plan['bound_us'] / plan['predicted_us']:.0%}" for plan in plans))
 
 
-def gains(runtime: str) -> None:
+def gain(plan: Any) -> str:
+    ratio = f"{plan['nccl_us'] / plan['predicted_us']:.2f}"
+    return f"({ratio})" if plan["use_nccl"] else ratio
+
+
+def gains() -> None:
     """NCCL's predicted time over the plan's."""
     os.chdir(REPOSITORY)
-    sizes = "64K", "16M", "1G"
-    header("Topology", *(f"{kind} {size}" for kind in ("allgather", "allreduce") for size in sizes))
+    header("Topology", *(f"{kind} {size}" for kind, size in GAIN_CASES))
     for topology in (
-        "dgx1",
-        "dgx1 --gpus 0,1,4",
-        "dgx1 --gpus 0,1,2,3,4",
-        "dgx1 --gpus 0,1,2,3,4,5",
-        "dgx1 --without-link 3-7",
-        "bench/bridged_pairs.txt --gpu-model a100",
-        "dgx-a100",
-        "dgx-h100",
+        *ONE_NODE,
         *(f"dgx-a100 --nodes {nodes}" for nodes in (2, 8, 32)),
         *(f"dgx-h100 --nodes {nodes}" for nodes in (2, 32)),
     ):
-        words = "-t", *topology.split(), "--budget=0s", f"--runtime={runtime}"
-        cells = []
-        for kind in ("allgather", "allreduce"):
-            for size in sizes:
-                plan = run("plan", kind, *words, "-s", size)
-                gain = f"{plan['nccl_us'] / plan['predicted_us']:.2f}"
-                cells.append(f"({gain})" if plan["use_nccl"] else gain)
-        row(f"`{topology}`", *cells)
+        words = "-t", *topology.split(), "--budget=0s"
+        plans = (run("plan", kind, *words, "-s", size) for kind, size in GAIN_CASES)
+        row(f"`{topology}`", *map(gain, plans))
+
+
+def jobs() -> None:
+    """The same for the plans that a job makes for itself, and the most CPU time that one takes."""
+    os.chdir(REPOSITORY)
+    cases = [*GAIN_CASES, ("alltoall", "1G")]
+    header("Topology", *(f"{kind} {size}" for kind, size in cases), "Slowest to plan")
+    for topology in ONE_NODE:
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "topology.json")
+            run("topology", "-t", *topology.split(), "-o", file)
+            lines = "".join(f"{kind} {file} {size}\n" for kind, size in cases)
+            plans = list(map(json.loads, (measure(JOBS, stdin=lines).output or "").splitlines()))
+        slowest_ms = 1000 * max(plan["cpu_s"] for plan in plans)
+        row(f"`{topology}`", *map(gain, plans), f"{slowest_ms:.0f} ms")
 
 
 def sketches(folder: Path) -> None:
@@ -134,7 +153,8 @@ def main() -> None:
     of_bounds.add_argument("--only", default="", help="such as `mi250 x 2`")
     tables.add_parser("scale")
     tables.add_parser("mixed")
-    tables.add_parser("gains").add_argument("--runtime", default="agent")
+    tables.add_parser("gains")
+    tables.add_parser("jobs")
     tables.add_parser("sketches").add_argument("folder", type=Path)
     arguments = vars(parser.parse_args())
     globals()[arguments.pop("table")](**arguments)

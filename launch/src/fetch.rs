@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A folder like the one that an agent stages. `None` if the variables ask for none.
 pub fn job_folder() -> anyhow::Result<Option<PathBuf>> {
-    let is_disabled = variable("COLLSYNTH_DISABLE").is_some_and(|value| value != "0");
+    let is_disabled = variable("COLLSYNTH_DISABLE").is_some_and(|value| value == "1");
     let is_staged = variable("COLLSYNTH_JOB_DIR").is_some_and(|folder| is_whole(folder.as_ref()));
     let wanted = variable("COLLSYNTH_SERVER").zip(variable("COLLSYNTH_JOB_ID"));
     let Some((server, id)) = wanted.filter(|_| !is_disabled && !is_staged) else { return Ok(None) };

@@ -1,4 +1,4 @@
-//! What a job's bindings mean. Server, agent and PyTorch backend must agree on it, or ranks hang.
+//! What a job's bindings mean. Server and agent must agree on it, or ranks hang.
 
 use crate::v1;
 

@@ -90,6 +90,15 @@ fn hash(spec: &v1::JobSpec) -> [u8; 32] {
     Sha256::digest(spec.encode_to_vec()).into()
 }
 
+/// The spec's hash under each name of its runtime.
+fn hashes(spec: &v1::JobSpec) -> Vec<[u8; 32]> {
+    let names = [v1::Runtime::Agent as i32, v1::Runtime::Torch as i32];
+    match names.contains(&spec.runtime) {
+        true => names.map(|runtime| hash(&v1::JobSpec { runtime, ..spec.clone() })).into(),
+        false => vec![hash(spec)],
+    }
+}
+
 fn no_job(id: &str) -> Error {
     Error::NotFound(format!("job {id}"))
 }
@@ -98,8 +107,8 @@ impl Store {
     /// Whether the job is there. Fails if its id belongs to another job, or to one that is over.
     pub async fn has_job(&self, id: &str, spec: &v1::JobSpec) -> Result<bool> {
         let found =
-            sqlx::query_as("select spec_hash = $2, ends_at > now() from jobs where id = $1");
-        match found.bind(id).bind(hash(spec)).fetch_optional(&self.pool).await? {
+            sqlx::query_as("select spec_hash = any($2), ends_at > now() from jobs where id = $1");
+        match found.bind(id).bind(hashes(spec)).fetch_optional(&self.pool).await? {
             None => Ok(false),
             Some((true, true)) => Ok(true),
             Some((false, _)) => Err(Error::JobDiffers(id.into())),

@@ -14,6 +14,7 @@ mod reads;
 mod runs;
 mod submissions;
 mod synthesis;
+mod torch;
 mod trace;
 mod upkeep;
 
@@ -150,15 +151,18 @@ impl Store {
         let pool = database.pool(CONNECTIONS);
         let queue = WorkerUtils::new(pool.clone(), queue::SCHEMA);
 
-        // One lock for both sets of migrations. It ends with the connection.
+        // One lock for all migrations. It ends with the connection.
         let lock = sqlx::query("select pg_advisory_lock(hashtext('collsynth migrations'))");
         lock.execute(&mut connection).await?;
         let mut migrator = sqlx::migrate!("../migrations");
         migrator.set_ignore_missing(true).set_locking(false);
         migrator.run_direct(None, &mut connection, false).await.map_err(Error::database)?;
         queue.migrate().await.map_err(Error::database)?;
+        let store =
+            Self { database: database.clone(), reads: Reads::start(pool.clone()), pool, queue };
+        store.move_torch_entries().await?;
         connection.close().await?;
-        Ok(Self { database: database.clone(), reads: Reads::start(pool.clone()), pool, queue })
+        Ok(store)
     }
 
     pub async fn is_reachable(&self) -> bool {

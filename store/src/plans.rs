@@ -9,7 +9,7 @@ use prost::Message;
 use sha2::{Digest, Sha256};
 use sqlx::PgConnection;
 
-use crate::{Error, PlanSummary, Result, Stage, Store, Task, entry};
+use crate::{Error, PlanSummary, Result, Stage, Store, Task, entry, torch};
 
 pub const PIECE_BYTES: usize = 1 << 20;
 
@@ -25,6 +25,7 @@ pub enum Unfit {
 /// A verified plan, ready to be stored.
 pub struct Candidate {
     key: RequestKey,
+    torch_key: Option<RequestKey>,
     summary: PlanSummary,
     program_hash: [u8; 32],
     engine_version: u32,
@@ -55,6 +56,7 @@ impl Candidate {
         let program_hash = Sha256::digest(v1::Program::from(&plan.program).encode_to_vec()).into();
         Ok(Self {
             key: plan.request.key(),
+            torch_key: plan.request.torch_key(),
             summary,
             program_hash,
             engine_version,
@@ -112,6 +114,7 @@ impl Store {
             if best.map(PlanId) != incumbent.map(|(id, _)| id) {
                 continue;
             }
+            torch::move_bans(&mut transaction, candidate.torch_key, *key).await?;
             let ban =
                 sqlx::query_scalar("select reason from bans where key = $1 and program_hash = $2");
             let ban = ban.bind(key.0).bind(candidate.program_hash);

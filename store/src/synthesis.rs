@@ -10,7 +10,7 @@ use collsynth_proto::{WireEnum, v1};
 use prost::Message;
 use sqlx::PgConnection;
 
-use crate::{Entry, Error, Result, Stage, State, Store, Task, entry, milliseconds};
+use crate::{Entry, Error, Result, Stage, State, Store, Task, entry, milliseconds, torch};
 
 /// A task that has lost this many workers may be what kills them.
 const MAX_STARTS: i32 = 4;
@@ -102,6 +102,7 @@ impl Store {
         if entry.covers(demand) {
             return Ok(entry);
         }
+        torch::move_bans(&mut transaction, request.torch_key(), key).await?;
 
         let (quick_queued, deep_queued): (i64, i64) = sqlx::query_as(
             "select count(*) filter (where stage = 'quick'), count(*) filter (where stage = 'deep')

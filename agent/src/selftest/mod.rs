@@ -1,6 +1,7 @@
 //! The suite that checks a machine: results, stuck runs, refusals, and then speed.
 
 mod benchmark;
+pub mod job;
 pub mod programs;
 
 use std::time::{Duration, Instant};
@@ -37,9 +38,10 @@ pub fn check_all(device: &Device, mut report: impl FnMut(Check)) -> Result<(), E
     let placements = [(RANKS_ON_ONE_GPU, 1), (peers, peers)];
     for (ranks, gpus) in placements.into_iter().filter(|&(ranks, _)| ranks > 1) {
         type Part = fn(&mut Suite) -> Outcome;
-        let checks: [(_, Part); 6] = [
+        let checks: [(_, Part); 7] = [
             ("every collective at ragged sizes", |suite| suite.collectives()),
             ("every type and operator", |suite| suite.arithmetic()),
+            ("in place on some GPUs", |suite| suite.mixed_placements()),
             ("random delays", |suite| suite.delays()),
             ("replayed launches", |suite| suite.replays()),
             ("a stuck run, and the next", |suite| suite.stuck_run()),
@@ -116,6 +118,7 @@ impl Suite<'_> {
         let chunks = if collective.parts() == 1 { self.ranks as u32 } else { 3 };
         let options = collsynth_compile::Options {
             in_place,
+            either_placement: case.options.in_place_on != 0,
             protocol,
             tile_bytes: if self.device.is_gpu() { 40 << 10 } else { 512 },
             paired: shape == Shape::Ring,
@@ -166,6 +169,21 @@ impl Suite<'_> {
                         let options = Options { data_type, operator, misalignment, ..case.options };
                         self.check(Case { options, ..case })?;
                     }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The ranks of one GPU share a launch, and so a placement.
+    fn mixed_placements(&mut self) -> Outcome {
+        const EVEN_GPUS: u64 = 0x5555_5555_5555_5555;
+        for kind in Kind::STANDARD {
+            for protocol in Protocol::SAFE {
+                for (shape, in_place_on) in Shape::ALL.into_iter().zip([EVEN_GPUS, !EVEN_GPUS]) {
+                    let case = self.case(protocol, self.many_elements());
+                    let options = Options { in_place_on, ..case.options };
+                    self.check(Case { kind, shape, options, ..case })?;
                 }
             }
         }

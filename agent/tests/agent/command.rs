@@ -145,7 +145,7 @@ fn the_selftest_passes_on_the_host_and_claims_no_gpu_target() {
     let result: Value = serde_json::from_str(&stdout).unwrap();
     assert_eq!([&result["ok"], &result["device"]], [&json!(true), &json!("host")]);
     let checks = result["checks"].as_array().unwrap();
-    assert_eq!(checks.len(), 12);
+    assert_eq!(checks.len(), 14);
     assert!(checks.iter().all(|check| check["failure"].is_null() && check["runs"] != 0));
     for figure in ["bandwidth", "latency"].map(|name| &result["benchmark"][name]) {
         assert!(figure["meets_target"].is_null() && figure["ratio"].as_f64().unwrap() > 0.0);

@@ -1,22 +1,17 @@
 //! The CUDA path, on the stand-ins: its order of calls, its contexts and its refusals.
 
-use std::path::Path;
-use std::process::Command;
-
 use collsynth_model::Protocol;
 use serde_json::Value;
 
-use crate::support::{agent, expect_status, ring_allreduce, write_plan};
+use crate::support::{agent_on_stand_ins, expect_status, ring_allreduce, write_plan};
 
 #[test]
 fn the_cuda_path_keeps_the_rules_of_the_driver() {
     let folder = tempfile::tempdir().unwrap();
     let plan = write_plan(folder.path(), &ring_allreduce(4, Protocol::Simple));
     let run = |machine: &[(&str, &str)], flags: &str, status| {
-        let mut command =
-            Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/stand-in"));
-        command.env_remove("COLLSYNTH_NVRTC").env("COLLSYNTH_CACHE_DIR", folder.path());
-        command.envs(machine.iter().copied()).arg(agent().get_program());
+        let mut command = agent_on_stand_ins(folder.path());
+        command.envs(machine.iter().copied());
         let flags = ["--json", "-n", "2"].into_iter().chain(flags.split_whitespace());
         expect_status(command.arg("run").arg(&plan).args(flags), status)
     };

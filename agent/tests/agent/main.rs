@@ -8,5 +8,6 @@ mod exec;
 mod nvrtc;
 mod results;
 mod sanitizer;
+mod selftest;
 mod stuck;
 mod support;

@@ -95,6 +95,15 @@ pub fn agent() -> Command {
     command
 }
 
+/// The agent on the stand-ins, with this folder as its cache.
+pub fn agent_on_stand_ins(cache: &Path) -> Command {
+    let mut command =
+        Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/stand-in"));
+    command.env_remove("COLLSYNTH_NVRTC").env("COLLSYNTH_CACHE_DIR", cache);
+    command.arg(agent().get_program());
+    command
+}
+
 /// Runs a command that must end with `status`. Returns its stdout and stderr.
 pub fn expect_status(command: &mut Command, status: i32) -> (String, String) {
     let Output { status: found, stdout, stderr } = command.output().unwrap();

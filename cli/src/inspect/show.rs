@@ -135,9 +135,6 @@ impl Arguments {
         if !source.has_definition() {
             return Err(missing("its collective with --collective"));
         }
-        if self.runtime.unwrap_or(own_runtime) == Runtime::Torch {
-            return Err(anyhow!("only `plan --runtime torch` can price for PyTorch")).bad_input();
-        }
         let program = source.programs()[0];
         let request = Request {
             size,

@@ -43,7 +43,7 @@ pub struct Arguments {
     /// or exact
     #[arg(long, value_name = "NAME")]
     method: Option<String>,
-    /// What will run the plan: agent, torch, msccl, azure or rccl
+    /// What will run the plan: agent (also called torch), msccl, azure or rccl
     #[arg(long, default_value = "agent")]
     runtime: Runtime,
     /// Write the plan to this file. For a range, each plan's first size is added to the name

@@ -47,8 +47,8 @@ pub struct Arguments {
     /// How long the server searches for each of those
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = crate::parse::parse_budget)]
     budget: Duration,
-    /// What would run the plans: torch, agent, msccl, azure or rccl
-    #[arg(long, default_value = "torch")]
+    /// What would run the plans: agent (also called torch), msccl, azure or rccl
+    #[arg(long, default_value = "agent")]
     runtime: Runtime,
     #[command(flatten)]
     topology: OptionalTopology,

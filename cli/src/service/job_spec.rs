@@ -41,8 +41,8 @@ pub struct SpecArguments {
     /// Take needs from what `collsynth profile --json` has printed
     #[arg(long, value_name = "FILE")]
     profile: Option<PathBuf>,
-    /// What will run the plans: torch, agent, msccl, azure or rccl
-    #[arg(long, default_value = "torch")]
+    /// What will run the plans: agent (also called torch), msccl, azure or rccl
+    #[arg(long, default_value = "agent")]
     runtime: Runtime,
     /// Use a plan even where NCCL is predicted to be as good
     #[arg(long)]

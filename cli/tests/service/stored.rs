@@ -3,20 +3,27 @@
 use crate::postgres::Postgres;
 use crate::support::*;
 
+const TORCH_PLAN: &str = "tests/samples/format-1-torch.plan";
+
 #[test]
-fn a_plan_file_of_format_1_is_checked_exported_and_run() {
-    let plan = "tests/samples/format-1.plan";
-    for mut command in [
-        collsynth(&format!("check {plan}")),
-        collsynth(&format!("export {plan} --format msccl-json -o -")),
-        collsynth_agent(&format!("run {plan} --device host -b 1001 -n 1")),
-    ] {
-        let output = command.output().unwrap();
-        assert!(output.status.success(), "{output:?}");
+fn plan_files_of_format_1_are_checked_exported_and_run() {
+    for (plan, collective) in
+        [("tests/samples/format-1.plan", "allreduce"), (TORCH_PLAN, "broadcast")]
+    {
+        for mut command in [
+            collsynth(&format!("check {plan}")),
+            collsynth(&format!("export {plan} --format msccl-json -o -")),
+            collsynth(&format!("show {plan} --runtime torch")),
+            collsynth_agent(&format!("run {plan} --device host -b 1001 -n 1")),
+        ] {
+            let output = command.output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+        }
+        let shown = collsynth(&format!("show {plan} --json")).output().unwrap().stdout;
+        let shown: serde_json::Value = serde_json::from_slice(&shown).unwrap();
+        assert_eq!((&shown["collective"], &shown["ranks"]), (&collective.into(), &3.into()));
+        assert_eq!(shown["runtime"], "agent");
     }
-    let shown = collsynth(&format!("show {plan} --json")).output().unwrap().stdout;
-    let shown: serde_json::Value = serde_json::from_slice(&shown).unwrap();
-    assert_eq!((&shown["collective"], &shown["ranks"]), (&"allreduce".into(), &3.into()));
 }
 
 #[tokio::test]
@@ -35,4 +42,48 @@ async fn a_database_of_schema_3_keeps_its_plans_pins_bans_jobs_and_runs() {
     let job = server.json("job show stored");
     verified(&server.client().await, job["bindings"][0]["plan"]["id"].as_str().unwrap()).await;
     assert_eq!(server.json("plan gather -t ring:3 -s 1K --budget 0s")["cached"], false);
+}
+
+#[tokio::test]
+async fn what_was_stored_for_torch_holds_for_the_agent() {
+    let postgres = Postgres::start();
+    postgres.execute(include_str!("../samples/schema-4-torch.sql")).await;
+    postgres.execute("update jobs set ends_at = now() + interval '1 day'").await;
+    let plans = postgres.count("plans").await;
+    let mut server = Server::on(&postgres, "--retention 1000y --workers 0");
+    assert_eq!(postgres.count("plans").await, plans);
+    assert_eq!(postgres.count("entries where runtime <> 1").await, 0);
+    assert_eq!(postgres.count("entries where collective = 'gather' and state = 'queued'").await, 1);
+    server.process.stop().await;
+
+    let server = Server::on(&postgres, "--retention 1000y");
+    let client = server.client().await;
+    let plan = |collective: &str, runtime: &str| {
+        server.json(&format!("plan {collective} -t ring:3 -s 1K --budget 0s --runtime {runtime}"))
+    };
+    // Pinned for torch alone, for torch beside an entry for the agent, and for both.
+    let pins = [("allreduce", "83150db9"), ("allgather", "fe868c43"), ("reduce", "9add3bb2")];
+    for ((collective, id), runtime) in itertools::iproduct!(pins, ["torch", "agent"]) {
+        assert!(plan(collective, runtime)["id"].as_str().unwrap().starts_with(id), "{collective}");
+    }
+    let outranked_pin = "3b7d1897";
+    verified(&client, outranked_pin).await;
+
+    // A plan that is not pinned is served until the search has one for the kernel.
+    let old = plan("scatter", "torch");
+    assert!(old["id"].as_str().unwrap().starts_with("96f7c2af"));
+    assert_sound(&postgres, &client).await;
+    assert!(plan("scatter", "torch")["predicted_us"].as_f64() < old["predicted_us"].as_f64());
+    assert_eq!(postgres.count("bans join entries using (key) where reason = 'slow'").await, 1);
+
+    // This plan was banned, and its entry then evicted.
+    let refusal = server.refusal(&format!("cache submit {TORCH_PLAN} -t ring:3 -s 1K"), 2);
+    assert!(refusal.contains("it hung"), "{refusal}");
+
+    let job = server.json("job show stored");
+    verified(&client, job["bindings"][0]["plan"]["id"].as_str().unwrap()).await;
+    let create = "job create stored --ranks node:0-2 --need alltoall:1K --prefer-plans \
+        --budget 0s --lifetime 365d";
+    assert_eq!(server.json(create)["bindings"], job["bindings"]);
+    server.refusal(&format!("{create} --runtime msccl"), 2);
 }

@@ -70,8 +70,11 @@ impl Process {
             .collect()
     }
 
+    /// Waits until the child has its own command line. To stop it earlier would stop its parent.
     pub async fn child(&self) -> u32 {
-        eventually(async || self.children().into_iter().find(|&pid| is_alive(pid))).await
+        let command = |pid: u32| std::fs::read(format!("/proc/{pid}/cmdline")).ok();
+        let has_started = |&pid: &u32| is_alive(pid) && command(pid) != command(self.0.id());
+        eventually(async || self.children().into_iter().find(has_started)).await
     }
 }
 

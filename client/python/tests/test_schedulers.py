@@ -22,13 +22,6 @@ def free_port():
         return listener.getsockname()[1]
 
 
-@pytest.fixture
-def server_that_is_down():
-    with socket.socket() as refusing:
-        refusing.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{refusing.getsockname()[1]}"
-
-
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():

@@ -19,7 +19,6 @@ mod memory;
 mod merge;
 mod pipeline;
 mod place;
-mod rounds;
 pub mod trace;
 mod unfolded;
 mod waits;
@@ -29,7 +28,6 @@ use std::borrow::Cow;
 use collsynth_model::{Layout, Program, Protocol, Rank, Schedule, Topology, Transfer};
 
 pub use pipeline::{Blocks, Pipeline, Stage, Traffic};
-pub use rounds::compile_rounds;
 
 pub const MAX_BUFFER_CHUNKS: u64 = 1 << 20;
 

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Collective, Crossings, Generation, LinkKind, Policy, Request, Sketch, SwitchKind, Wiring,
+    Collective, Crossings, Generation, LinkKind, Policy, Request, Runtime, Sketch, SwitchKind,
+    Wiring,
 };
 
 /// Changing the encoding below orphans every cached plan. A new field of a request is therefore
@@ -70,14 +71,23 @@ impl PlanId {
 
 impl Request {
     pub fn key(&self) -> RequestKey {
-        let Request { topology, collective, size, in_place, runtime, method, sketch } = self;
+        self.key_under(self.runtime.name())
+    }
+
+    /// Where release 0.1 stored this request if it named the runtime `torch`.
+    pub fn torch_key(&self) -> Option<RequestKey> {
+        (self.runtime == Runtime::Agent).then(|| self.key_under("torch"))
+    }
+
+    fn key_under(&self, runtime: &str) -> RequestKey {
+        let Request { topology, collective, size, in_place, runtime: _, method, sketch } = self;
         let mut encoder = Encoder(Sha256::new());
         encoder.text(ENCODING);
         encoder.wiring(topology.wiring());
         encoder.collective(collective);
         encoder.number(size.next_power_of_two());
         encoder.number(u64::from(*in_place));
-        encoder.text(runtime.name());
+        encoder.text(runtime);
         encoder.optional("method", method.as_deref(), Encoder::text);
         encoder.optional("sketch", sketch.clone().map(Sketch::normalized), Encoder::sketch);
         RequestKey(encoder.0.finalize().into())
@@ -215,7 +225,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::{Custom, CustomOutput, Kind, Runtime, SharedCap, Topology};
+    use crate::{Custom, CustomOutput, Kind, SharedCap, Topology};
 
     fn on_triangle(change: impl FnOnce(&mut Wiring)) -> Request {
         let mut wiring = Wiring::with_gpus(3);

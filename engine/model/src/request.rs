@@ -10,13 +10,12 @@ const MAX_SIZE: u64 = 1 << 40;
 /// What will run the plan. It sets the costs that a plan is priced with, and its limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Runtime {
+    /// Our kernel, whether the agent runs it or a job does. `torch` is another name for it.
     #[default]
     Agent,
     Msccl,
     Azure,
     Rccl,
-    /// Runs the [`crate::Rounds`] of a plan's schedule, and not its program.
-    Torch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,8 +27,7 @@ pub struct RuntimeLimits {
 }
 
 impl Runtime {
-    pub const ALL: [Runtime; 5] =
-        [Runtime::Agent, Runtime::Torch, Runtime::Msccl, Runtime::Azure, Runtime::Rccl];
+    pub const ALL: [Runtime; 4] = [Runtime::Agent, Runtime::Msccl, Runtime::Azure, Runtime::Rccl];
 
     /// Those that read MSCCL XML.
     pub const XML: [Runtime; 3] = [Runtime::Msccl, Runtime::Azure, Runtime::Rccl];
@@ -40,14 +38,13 @@ impl Runtime {
             Runtime::Msccl => "msccl",
             Runtime::Azure => "azure",
             Runtime::Rccl => "rccl",
-            Runtime::Torch => "torch",
         }
     }
 
     /// For the three MSCCL runtimes these are the constants of their XML loaders.
     pub fn limits(self) -> RuntimeLimits {
         let (blocks_per_rank, steps_per_block, channels, chunks_per_step) = match self {
-            Runtime::Agent | Runtime::Torch => (64, usize::MAX, u32::MAX, u32::MAX),
+            Runtime::Agent => (64, usize::MAX, u32::MAX, u32::MAX),
             Runtime::Msccl => (216, 256, 32, 71),
             Runtime::Azure => (1024, 64, 32, 71),
             Runtime::Rccl => (64, 64, 128, 71),
@@ -76,6 +73,9 @@ impl FromStr for Runtime {
     type Err = RequestError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.trim().eq_ignore_ascii_case("torch") {
+            return Ok(Runtime::Agent);
+        }
         let named = |runtime: &Runtime| runtime.name().eq_ignore_ascii_case(text.trim());
         Runtime::ALL.into_iter().find(named).ok_or_else(|| RequestError::Runtime(text.to_owned()))
     }

@@ -1,11 +1,9 @@
 //! A plan for other rank numbers. Ranks own parts of the buffers, so chunks that were neighbours
 //! may be so no longer: the schedule is permuted, and compiled again.
 
-use collsynth_compile::{CompileError, Options, compile, compile_rounds};
-use collsynth_model::{
-    Collective, Kind, Plan, Program, Rank, Request, Runtime, Schedule, Transfer,
-};
-use collsynth_simulate::{SimulateError, simulate, simulate_rounds};
+use collsynth_compile::{CompileError, Options, compile};
+use collsynth_model::{Collective, Kind, Plan, Program, Rank, Request, Schedule, Transfer};
+use collsynth_simulate::{SimulateError, simulate};
 use collsynth_verify::{Fault, Verified, verify};
 use itertools::Itertools;
 
@@ -58,12 +56,7 @@ pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, Renum
 /// What this version's simulator predicts for the plan on its runtime.
 pub fn repriced_us(plan: &Plan) -> Result<f64, RenumberError> {
     let Request { topology, size, runtime, .. } = &plan.request;
-    Ok(match &plan.schedule {
-        Some(schedule) if *runtime == Runtime::Torch => {
-            simulate_rounds(&compile_rounds(schedule, topology)?, topology, *size)?
-        }
-        _ => simulate(&plan.program, topology, *size, *runtime)?.time_us,
-    })
+    Ok(simulate(&plan.program, topology, *size, *runtime)?.time_us)
 }
 
 fn permuted(schedule: &Schedule, new_rank: &[Rank]) -> Schedule {

@@ -10,7 +10,6 @@ mod nccl;
 mod placement;
 mod prediction;
 mod replay;
-mod rounds;
 
 pub use calibrate::{Measured, calibrate};
 pub use costs::{block_bandwidth, least_time_us, link_efficiency};
@@ -18,4 +17,3 @@ pub use nccl::{NcclModel, NcclPrediction, nccl_ring_hops, predict_nccl};
 pub use placement::SimulateError;
 pub use prediction::{Prediction, Timeline, simulate, timeline};
 pub use replay::Span;
-pub use rounds::simulate_rounds;

@@ -31,6 +31,9 @@ impl Effort {
         deadline: None,
     };
 
+    /// A job waits for this search, and makes many. So its packings end sooner and stay small.
+    pub const IN_JOB: Effort = Effort { work: 2_000_000, transfers: 4_000, ..Effort::QUICK };
+
     /// One chunk per part on the shortest routes, compiled once.
     pub const LEAST: Effort =
         Effort { work: 0, transfers: 0, programs: 1, refining: 0, ..Effort::QUICK };

@@ -2,7 +2,7 @@
 
 use collsynth_bound::Limit;
 use collsynth_formats::msccl_xml::check_loads;
-use collsynth_model::{Plan, Program, Request, Runtime, Schedule};
+use collsynth_model::{Plan, Program, Request, Schedule};
 use collsynth_simulate::simulate;
 use collsynth_verify::{Verified, verify};
 
@@ -52,9 +52,6 @@ pub fn price_program(
     }
     if request.sketch.is_some() {
         return Err(SynthesisError::Lacks("nothing shows that it obeys the sketch"));
-    }
-    if request.runtime == Runtime::Torch {
-        return Err(SynthesisError::Lacks("PyTorch runs schedules, and a program has none"));
     }
     let prediction = simulate(&program, &request.topology, request.size, request.runtime)?;
     Ok(Limit::of(request).plan(request, program, method, prediction.time_us))

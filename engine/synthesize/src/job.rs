@@ -49,7 +49,7 @@ pub enum Misfit {
 pub fn quick_for_job(request: &Request, most_blocks: usize) -> Result<Verified<Plan>, JobError> {
     let request = for_job(request);
     let goal = Goal::within(&request, Allowance::in_job(most_blocks));
-    let candidates = first_candidates(&goal, &Effort::QUICK)?;
+    let candidates = first_candidates(&goal, &Effort::IN_JOB)?;
     best(&goal, candidates)?.ok_or(JobError::NoPlan(most_blocks))
 }
 
@@ -85,7 +85,7 @@ fn for_job(request: &Request) -> Request {
 }
 
 fn best(goal: &Goal, candidates: Vec<Candidate>) -> Result<Option<Verified<Plan>>, JobError> {
-    let Some(plan) = judge::best(goal, candidates, &Effort::QUICK, f64::INFINITY)? else {
+    let Some(plan) = judge::best(goal, candidates, &Effort::IN_JOB, f64::INFINITY)? else {
         return Ok(None);
     };
     let plan = verify(plan).map_err(SynthesisError::from)?;

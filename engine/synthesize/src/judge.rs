@@ -1,6 +1,6 @@
 //! The one judge: every method's schedules are compiled, and ranked by the simulator.
 
-use collsynth_model::{Plan, Protocol, Request, Runtime};
+use collsynth_model::{Plan, Protocol, Request};
 use collsynth_simulate::{Prediction, simulate};
 use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
@@ -9,7 +9,7 @@ use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
 use crate::refine::refine;
 use crate::tune::{Built, Setting};
-use crate::{SynthesisError, sketch, torch, tune};
+use crate::{SynthesisError, sketch, tune};
 
 /// Times within this factor are a tie.
 const TIE: f64 = 1.015;
@@ -40,9 +40,6 @@ pub fn best(
     to_beat_us: f64,
 ) -> Result<Option<Plan>, SynthesisError> {
     let request = goal.request;
-    if request.runtime == Runtime::Torch {
-        return torch::best(goal, candidates, effort, to_beat_us);
-    }
     // A candidate gets its settings only once its link load lets it be the next to try.
     let mut unopened = (0..candidates.len()).collect_vec();
     unopened
@@ -157,10 +154,7 @@ impl Incumbent {
         if plan.method == sketch::GREEDY_METHOD {
             return Self { time_us: plan.predicted_us, prediction: None, least_gain: 1.0 / TIE };
         }
-        let prediction = match runtime {
-            Runtime::Torch => None,
-            _ => simulate(&plan.program, topology, *size, *runtime).ok(),
-        };
+        let prediction = simulate(&plan.program, topology, *size, *runtime).ok();
         Self { time_us: plan.predicted_us, prediction, least_gain: WORTH_REPLACING }
     }
 

@@ -16,7 +16,6 @@ mod quick;
 mod refine;
 pub mod sketch;
 mod stages;
-mod torch;
 mod tune;
 mod waves;
 

@@ -46,7 +46,6 @@ mod limits;
 mod memory;
 mod placements;
 mod races;
-mod rounds;
 mod shape;
 mod sums;
 mod values;
@@ -59,7 +58,6 @@ use crate::deadlock::Messages;
 pub use crate::fault::{Direction, Fault, Mistake, Place, Wait};
 use crate::graph::Graph;
 use crate::memory::Memories;
-pub use crate::rounds::{Misuse, RoundsFault, verify_rounds};
 
 /// What a correct program may still lack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

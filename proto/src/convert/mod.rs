@@ -50,7 +50,7 @@ pub trait WireEnum: Sized {
 }
 
 macro_rules! wire_enum {
-    ($name:ident, $what:literal, unspecified: $default:expr, [$($variant:ident),+]) => {
+    ($name:ident, $what:literal, unspecified: $default:expr, [$($variant:ident $(| $alias:ident)?),+]) => {
         impl WireEnum for model::$name {
             fn to_wire(self) -> i32 {
                 match self {
@@ -60,7 +60,7 @@ macro_rules! wire_enum {
 
             fn from_wire(number: i32) -> Result<Self, Invalid> {
                 match v1::$name::try_from(number) {
-                    $(Ok(v1::$name::$variant) => Ok(Self::$variant),)+
+                    $(Ok(v1::$name::$variant $(| v1::$name::$alias)?) => Ok(Self::$variant),)+
                     Ok(v1::$name::Unspecified) => required($default, $what),
                     Err(_) => Err(Invalid(format!(
                         "{} {number} is unknown to this version of collsynth", $what
@@ -85,5 +85,5 @@ wire_enum!(Op, "operation", unspecified: None, [
     Copy, Reduce, Wait
 ]);
 wire_enum!(Protocol, "protocol", unspecified: None, [Simple, Ll, Ll128]);
-wire_enum!(Runtime, "runtime", unspecified: Some(Self::Agent), [Agent, Msccl, Azure, Rccl, Torch]);
+wire_enum!(Runtime, "runtime", unspecified: Some(Self::Agent), [Agent | Torch, Msccl, Azure, Rccl]);
 wire_enum!(SwitchKind, "switch kind", unspecified: None, [Nvswitch, Pcie, Cpu, Nic, Network]);

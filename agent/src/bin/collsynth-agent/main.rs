@@ -64,9 +64,11 @@ enum Command {
         after_help = "Example: collsynth-agent run allreduce.plan -b 4K -e 256M -f 4 -d bf16"
     )]
     Run(Box<run::Arguments>),
-    /// Check that this machine runs the kernel correctly, and measure its speed
+    /// Check that this machine runs the kernel and the library correctly, and measure their speed
     #[command(after_help = "Example: collsynth-agent selftest --json")]
-    Selftest,
+    Selftest(selftest::Arguments),
+    #[command(name = collsynth_agent::selftest::job::RANK_COMMAND, hide = true)]
+    SelftestRank { nccl: std::path::PathBuf },
     /// Register this node with a server, stage the plans of its jobs, and run plans when asked
     #[command(
         after_help = "Example: collsynth-agent serve --server https://planner:7470 --token-file token"
@@ -116,7 +118,8 @@ fn main() -> ExitCode {
             print!("{}", String::from_utf8_lossy(&script));
             Ok(())
         }
-        Command::Selftest => selftest::run(device, json),
+        Command::Selftest(arguments) => selftest::run(&arguments, device, json),
+        Command::SelftestRank { nccl } => selftest::run_rank(&nccl),
         Command::Serve(arguments) => serve::run(*arguments, device, json),
     };
     let (status, error) = match outcome {

@@ -1,5 +1,6 @@
 //! Plans that run inside a job.
 
+use collsynth_agent::wrong_elements_on_host;
 use collsynth_model::{Collective, Kind, Plan, Program, Protocol, Request, Runtime};
 use collsynth_proto::{decode_plan, encode_plan};
 use collsynth_synthesize::{JobError, Misfit, quick, quick_for_job, refit_for_job};
@@ -43,7 +44,9 @@ fn every_collective_fits_any_number_of_blocks_where_the_gpus_form_a_cycle() {
         let collective = Collective::new(kind, gpus, rng.usize(..gpus)).unwrap();
         let request = Request::new(topology, collective, 1 << rng.u32(4..=32)).unwrap();
         let plan = quick_for_job(&request, most_blocks);
-        assert_fits(&plan.unwrap_or_else(|error| panic!("seed {seed}: {error}")), most_blocks);
+        let plan = plan.unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+        assert_fits(&plan, most_blocks);
+        assert_eq!(wrong_elements_on_host(&plan, 251).unwrap(), 0, "seed {seed}");
     }
 }
 

@@ -187,7 +187,7 @@ fn each_step_of_a_doubling_allreduce_can_be_one_message() {
 
 #[test]
 fn a_chain_that_loads_its_links_ideally_does_not_end_the_search_for_trees() {
-    let runtimes = [Runtime::Agent, Runtime::Torch, Runtime::Msccl];
+    let runtimes = [Runtime::Agent, Runtime::Msccl];
     for (kind, runtime) in itertools::iproduct!([Kind::Broadcast, Kind::Reduce], runtimes) {
         let request = Request { runtime, ..request(&cluster("dgx2", 1), kind, GIB) };
         let trees = quick(&Request { method: Some("trees".into()), ..request.clone() }).unwrap();

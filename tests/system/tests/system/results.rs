@@ -1,12 +1,12 @@
 //! Plans give the right numbers when the agent's kernel runs them.
 
 use collsynth_agent::wrong_elements_on_host;
-use collsynth_compile::{Options, compile, compile_rounds};
+use collsynth_compile::{Options, compile};
 use collsynth_formats::msccl_xml::check_loads;
 use collsynth_model::{Collective, Kind, Request, Runtime};
 use collsynth_proto::{decode_plan, encode_plan};
 use collsynth_synthesize::quick;
-use collsynth_verify::{RoundsFault, verify, verify_rounds};
+use collsynth_verify::verify;
 use fastrand::Rng;
 use itertools::iproduct;
 
@@ -60,7 +60,7 @@ fn the_same_request_gets_the_same_plan() {
 }
 
 #[test]
-fn a_schedule_verifies_under_any_options_and_as_rounds() {
+fn a_schedule_verifies_under_any_options() {
     for (seed, (kind, in_place, _)) in (0..).zip(iproduct!(Kind::STANDARD, [false, true], 0..3)) {
         let mut rng = Rng::with_seed(seed);
         let request = random_request(kind, in_place, rng.usize(2..=8), &mut rng);
@@ -85,17 +85,6 @@ fn a_schedule_verifies_under_any_options_and_as_rounds() {
             assert!(properties.keeps_input && properties.same_sum_order, "seed {seed}");
             assert!(properties.either_placement || !either_placement, "seed {seed}");
         }
-        let mut rounds = compile_rounds(&schedule, &request.topology).unwrap();
-        verify_rounds(rounds.clone()).unwrap_or_else(|fault| panic!("seed {seed}: {fault}"));
-        // Without buffering, a receive that comes a round late never meets its send.
-        let receiver =
-            rounds.ranks.iter_mut().find(|rank| !rank.rounds[0].receives.is_empty()).unwrap();
-        let late = receiver.rounds[0].receives.remove(0);
-        receiver.rounds.get_mut(1).into_iter().for_each(|round| round.receives.push(late));
-        assert!(
-            matches!(verify_rounds(rounds), Err(RoundsFault::Unmatched { round: 0, .. })),
-            "seed {seed}"
-        );
     }
 }
 

@@ -1,0 +1,88 @@
+"""Runs the programs of jobs.py under the library, on the stand-ins."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+STAND_IN = ROOT / "scripts/stand-in"
+BUILT = ROOT / "target/debug"
+
+
+@dataclass
+class Outcome:
+    said: str
+    reports: list
+
+    @property
+    def rows(self):
+        return [row for report in self.reports for row in report["calls"]]
+
+    @property
+    def warnings(self):
+        return [line for line in self.said.splitlines() if line.startswith("collsynth: warning")]
+
+    def count(self, where):
+        return sum(row[where] for row in self.rows)
+
+    def reasons(self):
+        return {row["reason"] for row in self.rows} - {None}
+
+
+class Jobs:
+    """The jobs of one test share a cache."""
+
+    def __init__(self, folders):
+        self.folders, self.cache = folders, folders.mktemp("cache")
+
+    def command(self, commands):
+        """Takes a list of (flags, command, variables). With no flags at all, there is no library."""
+        folder, processes = self.folders.mktemp("job"), []
+        clean = {k: v for k, v in os.environ.items() if not k.startswith(("COLLSYNTH", "NCCL"))}
+        clean |= {"COLLSYNTH_CACHE_DIR": self.cache, "PYTHONPATH": f"{HERE}:{ROOT}/tests/stand-in"}
+        with open(folder / "said", "a") as said:
+            for flags, command, variables in commands:
+                launcher = [BUILT / "collsynth-agent", "exec", "--report", folder / "reports"]
+                launcher = [] if flags is None else [*launcher, *flags.split(), "--"]
+                environment = {name: str(value) for name, value in (clean | variables).items()}
+                whole = [STAND_IN, *launcher, *command]
+                processes.append(subprocess.Popen(whole, env=environment, cwd=folder, stderr=said))
+        try:
+            statuses = [process.wait(timeout=300) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+            print((folder / "said").read_text())
+        assert not any(statuses)
+        reports = [json.loads(file.read_text()) for file in folder.glob("reports/*")]
+        return Outcome((folder / "said").read_text(), reports)
+
+    def __call__(self, program, ranks=2, flags="--prefer-plans", last=None, **variables):
+        """`last` has other flags or variables for the last rank."""
+        commands = []
+        for rank in range(ranks):
+            own = {"flags": flags, "RANK": rank, "WORLD_SIZE": ranks} | variables
+            own |= last if last and rank == ranks - 1 else {}
+            command = [sys.executable, "-c", f"from jobs import *; {program}"]
+            commands.append((own.pop("flags"), command, own))
+        return self.command(commands)
+
+
+@pytest.fixture
+def job(tmp_path_factory):
+    subprocess.run([STAND_IN, "true"], check=True)
+    return Jobs(tmp_path_factory)
+
+
+@pytest.fixture
+def collsynth():
+    def run(*arguments):
+        subprocess.run([BUILT / "collsynth", *map(str, arguments)], check=True)
+
+    return run

@@ -1,0 +1,60 @@
+"""Plans from a staged job."""
+
+import hashlib
+import json
+
+import pytest
+
+GPUS = [0, 1, 2, 3, 7]
+# The job's ranks take those GPUs in another order than the staged group does.
+JOB = {"ranks": 5, "flags": "--prefer-plans -t dgx1", "CUDA_VISIBLE_DEVICES": "3,7,0,2,1"}
+
+
+@pytest.fixture
+def staged(collsynth, tmp_path):
+    """An in-place plan for sums up to 8 KiB, and the answer "use NCCL" for larger ones."""
+    plan, gpus = tmp_path / "plan", ",".join(map(str, GPUS))
+    flags = ["-t", "dgx1", "--gpus", gpus, "-s", "4K", "--in-place", "--budget", "0s"]
+    collsynth("plan", "allreduce", *flags, "-o", plan)
+    plan = plan.rename(tmp_path / f"{hashlib.sha256(plan.read_bytes()).hexdigest()}.plan")
+    need = {"collective": "allreduce", "root": None, "in_place": True, "fallback": None}
+    small = need | {"min_size": 1024, "max_size": 8192, "plan_id": plan.stem, "file": plan.name}
+    large = need | {"min_size": 8193, "max_size": 1 << 20, "plan_id": None, "file": None}
+    large["fallback"] = {"reason": "BANNED", "message": "every plan is banned"}
+    index = {
+        "format_version": 1,
+        "id": "run-17",
+        "runtime": "torch",
+        "ranks": [{"node": "here", "gpu": gpu} for gpu in GPUS],
+        "groups": [{"set": "world", "ranks": list(range(5)), "bindings": [small, large]}],
+    }
+    (tmp_path / "job.json").write_text(json.dumps(index))
+    return plan
+
+
+def test_the_staged_job_decides_what_it_covers(job, staged):
+    outcome = job("sums(counts=[10, 1000, 50_000])", **JOB, COLLSYNTH_JOB_DIR=staged.parent)
+    quick, bound, banned = outcome.reports[0]["calls"]
+    assert quick["on_plan"] == 1 and quick["plan_id"] != staged.stem
+    assert bound["on_plan"] == 1 and bound["plan_id"] == staged.stem
+    assert banned["on_nccl"] == 1 and "every plan is banned" in banned["reason"]
+    assert not outcome.warnings
+
+
+def test_other_gpus_get_plans_of_their_own(job, staged):
+    outcome = job("sums()", 3, COLLSYNTH_JOB_DIR=staged.parent)
+    assert outcome.count("on_nccl") == 0
+    assert staged.stem not in {row["plan_id"] for row in outcome.rows}
+
+
+def test_a_changed_plan_is_not_run(job, staged):
+    staged.write_bytes(staged.read_bytes()[:-1])
+    outcome = job("sums(counts=[1000])", **JOB, COLLSYNTH_JOB_DIR=staged.parent)
+    [warning] = outcome.warnings
+    assert outcome.count("on_plan") == 0 and "changed since it was staged" in warning
+
+
+def test_ranks_with_different_jobs_take_nccl(job, staged):
+    outcome = job("sums()", **JOB, last={"COLLSYNTH_JOB_DIR": staged.parent})
+    [warning] = outcome.warnings
+    assert outcome.count("on_plan") == 0 and "disagree on the staged job" in warning
