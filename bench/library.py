@@ -34,7 +34,8 @@ def calls(folder: Path) -> None:
     ours = nanoseconds(AGENT, "exec", "--prefer-plans", "--report", folder, "--", program)
     for report in folder.glob("*.json"):
         rows = json.loads(report.read_text())["calls"]
-        assert [each["type"] for each in rows if each["on_plan"] and not each["on_nccl"]] == ["f32"]
+        planned = [each["type"] for each in rows if each["on_plan"] and not each["on_nccl"]]
+        assert planned == ["float"]
     header("A call", "Without the library", "With it", "Added")
     for way, title in WAYS.items():
         row(title, *(f"{time:.0f} ns" for time in (bare[way], ours[way], ours[way] - bare[way])))

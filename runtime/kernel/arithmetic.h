@@ -48,11 +48,13 @@ template <class Value> constexpr bool IS_INTEGER = Value(1) / Value(2) == Value(
 // their operands never matters.
 template <class Format, class Bits> INLINE Bits apply(Operator op, Bits a, Bits b) {
     const auto x = Format::decode(a), y = Format::decode(b);
-    if (op == Operator::Min) return x == y ? a | b : x < y || y != y ? a : b;
-    if (op == Operator::Max) return x == y ? a & b : x > y || y != y ? a : b;
     if constexpr (IS_INTEGER<typename Format::Value>) {
+        if (op == Operator::Min) return x < y ? a : b;
+        if (op == Operator::Max) return x > y ? a : b;
         return op == Operator::Product ? a * b : a + b;
     } else {
+        if (op == Operator::Min) return x == y ? a | b : x < y || y != y ? a : b;
+        if (op == Operator::Max) return x == y ? a & b : x > y || y != y ? a : b;
         return Format::encode(op == Operator::Product ? x * y : x + y);
     }
 }

@@ -20,6 +20,9 @@ pub struct ExactData {
     spacing: u64,
     /// Whether an average scales its terms. Otherwise it divides their sum.
     scales: bool,
+    /// Whether the factor is inexact. The terms are then powers of two, so that it does not matter
+    /// whether a product is rounded or, as in NCCL, fused with the sum.
+    rounds: bool,
 }
 
 impl ExactData {
@@ -37,15 +40,25 @@ impl ExactData {
         };
         let ranks = collective.ranks() as u64;
         let scales = !matches!(collective.kind(), Kind::Scan | Kind::Custom);
+        let rounds = operator == Operator::Avg && scales && !ranks.is_power_of_two();
         let spacing = match operator {
             Operator::Prod => ranks.div_ceil(LARGE_FACTORS),
-            // Scaled terms are rounded, and only two of those add up alike in every order.
-            Operator::Avg if scales && !ranks.is_power_of_two() => ranks.div_ceil(2),
+            // Such sums are rounded, and only two terms add up alike in every order.
+            Operator::Avg if rounds => ranks.div_ceil(2),
             Operator::Sum | Operator::Avg => ranks.div_ceil(exact_up_to),
             Operator::Min | Operator::Max => 1,
         };
         let largest_term = (exact_up_to / ranks).max(1);
-        Self { data_type, operator, elements, seed: mix(seed), largest_term, spacing, scales }
+        Self {
+            data_type,
+            operator,
+            elements,
+            seed: mix(seed),
+            largest_term,
+            spacing,
+            scales,
+            rounds,
+        }
     }
 
     /// The reduction of the inputs of `ranks` at an address. For one rank, that is its input.
@@ -80,10 +93,12 @@ impl ExactData {
             let random = random(key, rank);
             let sign = if random & 1 == 0 { 1.0 } else { -1.0 };
             let counts = self.spacing == 1 || (key % self.spacing) == rank as u64 % self.spacing;
+            let term = 1 + (((random >> 32) * self.largest_term) >> 32);
             match self.operator {
                 Operator::Prod if counts => sign * [0.5, 1.5, 2.0, 3.0][(random >> 62) as usize],
                 Operator::Prod => sign,
-                _ if counts => sign * (1 + (((random >> 32) * self.largest_term) >> 32)) as f64,
+                _ if counts && self.rounds => sign * f64::from(1 << (term % 8)),
+                _ if counts => sign * term as f64,
                 _ => 0.0,
             }
         });

@@ -169,6 +169,14 @@ def one_thread_drives(devices):
         nccl.CommDestroy(comm)
 
 
+def in_threads(work, count):
+    threads = [threading.Thread(target=work, args=[own]) for own in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
 def a_thread_for_each_gpu(ranks):
     unique, done = new_unique_id(), []
 
@@ -177,11 +185,7 @@ def a_thread_for_each_gpu(ranks):
         sums(made(nccl.CommInitRank, ranks, unique, own))
         done.append(own)
 
-    threads = [threading.Thread(target=be, args=[own]) for own in range(ranks)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    in_threads(be, ranks)
     assert len(done) == ranks
 
 
@@ -207,19 +211,73 @@ def graph_over_two_streams():
             call.check()
 
 
-def grouped_on_one_rank_only():
-    """Rank 0 groups a call of NCCL's with a later communicator's plan. The others do not."""
+def group_of_two_communicators():
+    """On one stream: a call of NCCL's, a plan, and a message that only two of the ranks have."""
     first, second, stream = world("first"), world("second"), new_stream()
     sums(second, [1000])
-    calls = [Collective(first), Collective(second)]
-    if rank() == 0:
-        nccl.GroupStart()
-    calls[0].issue(stream, "Config", None)
-    calls[1].issue(stream)
-    if rank() == 0:
-        nccl.GroupEnd()
+    calls, data, fp8 = [Collective(second), Collective(second)], upload([0] * 8), 10
+    nccl.GroupStart()
+    nccl.AllReduce(data, data, c_size_t(16), fp8, SUM, first, stream)
+    calls[0].issue(stream)
+    # Without a config, this form is the plain one.
+    calls[1].issue(stream, *(["Config", None] if rank() == 0 else []))
+    if rank() < 2:
+        message = nccl.Recv if rank() else nccl.Send
+        message(c_void_p(data.value + 16), c_size_t(4), TYPES["i"], 1 - rank(), second, stream)
+    nccl.GroupEnd()
     for call in calls:
         call.check()
+
+
+def group_over_two_streams():
+    """Each call's buffers are written before it, and read after it, on the other call's stream."""
+    comm, streams = world(), [new_stream(), new_stream()]
+    sums(comm, [1000])
+    calls, size = [Collective(comm), Collective(comm)], c_size_t(4000)
+    spares = [upload(call.values(rank())) for call in calls]
+    crossed = list(zip(calls, spares, reversed(streams), strict=True))
+    for call, spare, stream in crossed:
+        cu.MemcpyDtoDAsync_v2(c_void_p(call.input), spare, size, stream)
+    nccl.GroupStart()
+    for call, stream in zip(calls, streams, strict=True):
+        call.issue(stream)
+    nccl.GroupEnd()
+    for call, spare, stream in crossed:
+        cu.MemcpyDtoDAsync_v2(spare, c_void_p(call.output), size, stream)
+    assert all(download(spare, 1000) == call.expected() for call, spare, _ in crossed)
+
+
+def race_beside_a_waiting_receive():
+    """Two threads. One's receive waits for a send that comes after a call of a new size."""
+    ids, done = [new_unique_id(), new_unique_id()], []
+
+    def be(own):
+        use_device(own)
+        comm, other = (made(nccl.CommInitRank, 2, unique, own) for unique in ids)
+        stream, side = new_stream(), new_stream()
+        sums(comm, [1000])
+        call, message = Collective(comm, count=2000), (upload([0]), c_size_t(1), TYPES["i"])
+        if own == 0:
+            nccl.Recv(*message, 1, other, side)
+        call.issue(stream)
+        cu.StreamSynchronize(stream)
+        if own == 1:
+            nccl.Send(*message, 0, other, side)
+        done.append(call.check())
+
+    in_threads(be, 2)
+    assert len(done) == 2
+
+
+def abort_of_a_parent_that_shares():
+    """Rank 0 never makes the child's second call."""
+    parent, child, stream = world(), c_void_p(), new_stream()
+    nccl.CommSplit(parent, 0, rank(), byref(child), None)
+    sums(child, [1000])
+    if rank() != 0:
+        Collective(child).issue(stream)
+    nccl.CommAbort(parent)
+    cu.StreamSynchronize(stream)
 
 
 def late_rank(seconds, is_new_size):

@@ -12,6 +12,7 @@ import pytest
         ({"STAND_IN_NO_PEER": "all"}, "no peer access"),
         ({"STAND_IN_NO_PEER": "1"}, "no peer access"),
         ({"NCCL_P2P_DISABLE": 1}, "turned peer access off"),
+        ({"NCCL_LAUNCH_ORDER_IMPLICIT": 1}, "NCCL_LAUNCH_ORDER_IMPLICIT is set"),
         ({"last": {"STAND_IN_NO_IPC": 1}}, "through IPC"),
         ({"last": {"STAND_IN_MEMORY_MIB": 100}}, "could not allocate memory"),
         ({"last": {"COLLSYNTH_NVRTC": "/no/libnvrtc.so.13"}}, "/no/libnvrtc.so.13"),

@@ -21,6 +21,11 @@ def test_a_wait_can_be_ended(job, how):
     assert job(f"ended_while_waiting({how!r})", 3).count("on_nccl") == 0
 
 
+def test_an_abort_ends_the_waits_of_communicators_that_share_resources(job):
+    outcome = job("abort_of_a_parent_that_shares()", NCCL_COMM_SPLIT_SHARE_RESOURCES=1)
+    assert outcome.count("on_plan") == 3
+
+
 def test_memory_is_limited_and_comes_back(job):
     before = set(Path("/dev/shm").glob("collsynth-*"))
     assert job("memory_comes_back()").count("on_nccl") == 0

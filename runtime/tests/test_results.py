@@ -47,8 +47,18 @@ def test_a_graph_replays_plans_and_leaves_a_new_size_to_nccl(job):
     assert outcome.count("on_nccl") == 3
 
 
-def test_a_group_keeps_the_order_of_its_communicators(job):
-    assert job("grouped_on_one_rank_only()").reasons() == {"the call has a config"}
+def test_all_ranks_run_a_groups_plans_and_nccls_calls_in_one_order(job):
+    assert job("group_of_two_communicators()", 3).reasons() == {
+        "the kernel cannot reduce this type"
+    }
+
+
+def test_a_group_joins_its_streams(job):
+    assert all_on_plans(job("group_over_two_streams()"))
+
+
+def test_a_race_does_not_wait_for_the_jobs_other_kernels(job):
+    assert all_on_plans(job("race_beside_a_waiting_receive()", 1))
 
 
 @pytest.mark.parametrize("blocks", [1, 3])

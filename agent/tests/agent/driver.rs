@@ -26,7 +26,7 @@ fn the_cuda_path_keeps_the_rules_of_the_driver() {
     refusal(&[("STAND_IN_SMS", "0")], "-g 1", 3, "4 thread blocks at once on GPU 0");
     refusal(&[("STAND_IN_MEMORY_MIB", "1024")], "-b 1G", 3, "of memory on GPU 0, which has");
 
-    let three = [("CUDA_VISIBLE_DEVICES", "5,1,2"), ("STAND_IN_SMS", "1")];
+    let three = [("CUDA_VISIBLE_DEVICES", "5,1,2"), ("STAND_IN_SMS", "4")];
     for (machine, flags, gpus, description) in [
         (&[][..], "-b 0 -e 8K -f 90 -d all -o avg -G 2", 4, "cuda: 4 x "),
         (&[], "-g 2", 2, "shared by 4 ranks. The times are not those of 4 GPUs"),

@@ -16,7 +16,7 @@ const TEST: &str = "sanitizer::the_kernel_has_no_race";
 const RACE_STATUS: i32 = 66;
 
 fn run_programs(kernel: &Path) {
-    let kinds = [Kind::Allreduce, Kind::Allgather, Kind::Alltoall, Kind::Scan, Kind::Gather];
+    let kinds = [Kind::Gather, Kind::Allreduce, Kind::Allgather, Kind::Alltoall, Kind::Scan];
     for (index, kind) in kinds.into_iter().enumerate() {
         for (shape, in_place) in Shape::ALL.into_iter().flat_map(|s| [(s, false), (s, true)]) {
             for (protocol, threads) in [(Protocol::Simple, 2 << (index % 2)), (Protocol::Ll, 2)] {
@@ -35,7 +35,8 @@ fn run_programs(kernel: &Path) {
                     Device::host_from_library(threads, libloading::Library::new(kernel).unwrap())
                 };
                 let options = Options {
-                    elements_per_part: 127,
+                    // With so few messages, only the wait for a launch's entry holds a sender back.
+                    elements_per_part: if kind == Kind::Gather { 5 } else { 127 },
                     operator: Operator::Avg,
                     ..Options::default()
                 };

@@ -29,7 +29,7 @@ fn on_several_gpus_the_library_is_checked_and_raced() {
 
 #[test]
 fn on_one_gpu_two_ranks_share_it_and_nothing_is_timed() {
-    let result = library_checks(&[("CUDA_VISIBLE_DEVICES", "2")], 0);
+    let result = library_checks(&[("CUDA_VISIBLE_DEVICES", "2"), ("STAND_IN_ONE_HOST", "1")], 0);
     let checks = result["checks"].as_array().unwrap();
     assert_eq!(checks.len(), 9);
     assert!(checks.iter().all(|check| check["ranks"] == 2 && check["gpus"] == 1), "{result}");

@@ -154,7 +154,7 @@ async fn what_cannot_have_a_plan_uses_nccl_and_says_why() {
     );
     assert!(timely["stagings"][1]["message"].as_str().unwrap().contains("--max-disk"));
     assert_eq!(create("late", "")["bindings"], late["bindings"]);
-    let plain = create("plain", "--need tp:alltoall:1K");
+    let plain = create("plain", "--need tp:allreduce:64K");
     assert_eq!(reasons(&plain)[..2], ["", "NCCL_IS_AS_GOOD"]);
 
     let across = server.json("plan allgather -t dgx1 --nodes 2 --gpus 0,1 -s 1K --budget 0s");

@@ -60,7 +60,7 @@ pub struct Chain {
     captures: Vec<(Option<u64>, Event)>,
 }
 
-/// Both methods need the GPU selected, and a stream of it.
+/// Waiting and recording need the GPU selected, and a stream of it.
 impl Chain {
     pub fn new(gpu: &'static Gpu) -> Result<Self, Error> {
         let captures = (0..CAPTURES).map(|_| Ok((None, Event::new(gpu, false)?)));
@@ -89,7 +89,7 @@ impl Chain {
     pub unsafe fn record(&mut self, stream: Handle, capture: Option<u64>) -> Result<(), Error> {
         let driver = self.gpu.driver;
         if capture.is_none() {
-            return unsafe { driver.record_event(self.last.handle, stream, 0) };
+            return unsafe { self.record_outside_capture(stream) };
         }
         let place = self.place_of(capture).unwrap_or(CAPTURES - 1);
         self.captures[..=place].rotate_right(1);
@@ -98,6 +98,11 @@ impl Chain {
             driver.record_event(self.last.handle, stream, EXTERNAL)?;
             driver.record_event(self.captures[0].1.handle, stream, 0)
         }
+    }
+
+    #[inline]
+    pub unsafe fn record_outside_capture(&self, stream: Handle) -> Result<(), Error> {
+        unsafe { self.gpu.driver.record_event(self.last.handle, stream, 0) }
     }
 
     fn place_of(&self, capture: Option<u64>) -> Option<usize> {

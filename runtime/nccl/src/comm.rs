@@ -27,8 +27,18 @@ pub struct Identity {
     pub ranks: usize,
     /// CUDA's ordinal.
     pub device: usize,
+    pub heritage: Heritage,
+}
+
+/// What a child has from its parent, unless it has a config of its own.
+#[derive(Clone, Default)]
+pub struct Heritage {
     /// What the job allows NCCL.
-    pub most_blocks: usize,
+    pub most_blocks: Option<usize>,
+    pub shares_on_split: bool,
+    pub shares_on_shrink: bool,
+    /// Ranks that share NCCL's resources have the same, since an abort of one ends them all.
+    pub family: Arc<()>,
 }
 
 pub struct Comm {
@@ -135,11 +145,15 @@ impl Comm {
         format!("{} {sort} {number}", self.identity.name)
     }
 
-    /// Ends our kernels and our waits. NCCL answers all later calls.
+    /// Ends the family's kernels and waits. NCCL answers all later calls.
     pub fn stop(&self) {
-        self.stopped.store(true, SeqCst);
-        if let Some(words) = self.abort_words.get() {
-            words.abort();
+        let family = &self.identity.heritage.family;
+        for comm in all().iter().filter(|comm| Arc::ptr_eq(&comm.identity.heritage.family, family))
+        {
+            comm.stopped.store(true, SeqCst);
+            if let Some(words) = comm.abort_words.get() {
+                words.abort();
+            }
         }
     }
 

@@ -8,6 +8,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use collsynth_runtime::cuda::Handle;
+use itertools::Itertools;
 
 use crate::call::{Call, Class, Message, Refusal};
 use crate::comm::{self, Comm, Ending};
@@ -61,8 +62,25 @@ struct Member {
     /// `None` for one that we leave alone.
     comm: Option<Arc<Comm>>,
     launches: Vec<(Arc<Ready>, Call)>,
-    /// A stream of NCCL's calls. NCCL joins them all, so one stands for the others.
-    on_nccl: Option<Handle>,
+    streams_on_nccl: Vec<Handle>,
+}
+
+impl Member {
+    /// NCCL's calls of a group wait for all its streams, and all of those wait for the calls. So
+    /// where we launch, every stream joins the chain before our first kernel and after the last.
+    unsafe fn join_streams(&self) {
+        let Some(comm) = self.comm.as_ref().filter(|_| !self.launches.is_empty()) else { return };
+        let ours = self.launches.iter().map(|(_, call)| call.stream);
+        let streams = ours.chain(self.streams_on_nccl.iter().copied());
+        if !streams.clone().all_equal() {
+            let mut state = comm.lock();
+            for stream in streams.unique() {
+                if let Some(link) = unsafe { state.before_nccl(stream) } {
+                    unsafe { state.after_nccl(link) };
+                }
+            }
+        }
+    }
 }
 
 fn in_open_group<T>(action: impl FnOnce(&mut Group) -> T) -> T {
@@ -132,7 +150,7 @@ pub unsafe fn with(real: impl FnOnce() -> Status, note: impl FnOnce(&mut Group))
 
 /// An operation that only NCCL can do.
 pub unsafe fn pass_on(handle: Handle, stream: Handle, real: impl FnOnce() -> Status) -> Status {
-    unsafe { with(real, |group| group.member(handle).on_nccl = Some(stream)) }
+    unsafe { with(real, |group| group.member(handle).streams_on_nccl.push(stream)) }
 }
 
 pub unsafe fn pass_on_with_config(call: Call, real: impl FnOnce() -> Status) -> Status {
@@ -178,7 +196,7 @@ impl Group {
                     handle,
                     comm: comm::find(handle),
                     launches: Vec::new(),
-                    on_nccl: None,
+                    streams_on_nccl: Vec::new(),
                 });
                 self.members.len() - 1
             });
@@ -223,26 +241,21 @@ impl Group {
             {
                 member.launches.push((plan, call));
             } else if member.comm.as_ref().is_none_or(|comm| !comm.is_aborted()) {
-                member.on_nccl = Some(stream);
+                member.streams_on_nccl.push(stream);
                 self.note(unsafe { operation.on_nccl() });
             }
         }
     }
 
-    /// Launches our kernels around `real`, in which NCCL launches all of its own.
-    ///
-    /// Ours go first, unless they belong to a later communicator than one of NCCL's: a peer that
-    /// makes these calls without a group runs them in that order.
+    /// Launches our kernels, and then has NCCL launch its own in `real`. Any order that depended on
+    /// this thread's communicators or messages could differ from a peer's.
     unsafe fn finish(mut self, real: impl FnOnce() -> Status) -> Status {
         let members = std::mem::take(&mut self.members);
-        let last_shared =
-            members.iter().rposition(|m| m.on_nccl.is_some() && !m.launches.is_empty());
-        let first_of_nccl = members.iter().position(|member| member.on_nccl.is_some());
-        let (early, late) =
-            members.split_at(last_shared.or(first_of_nccl).map_or(members.len(), |at| at + 1));
-        unsafe { self.launch(early) };
+        members.iter().for_each(|member| unsafe { member.join_streams() });
+        unsafe { self.launch(&members) };
         let link = |member: &Member| {
-            let (comm, stream) = (member.comm.clone()?, member.on_nccl?);
+            // NCCL joins its streams, so one stands for the others.
+            let (comm, stream) = (member.comm.clone()?, *member.streams_on_nccl.first()?);
             let link = unsafe { comm.lock().before_nccl(stream) }?;
             Some((comm, link))
         };
@@ -251,7 +264,7 @@ impl Group {
         for (comm, link) in links {
             unsafe { comm.lock().after_nccl(link) };
         }
-        unsafe { self.launch(late) };
+        members.iter().for_each(|member| unsafe { member.join_streams() });
 
         if status == SUCCESS {
             self.roll_calls.into_iter().for_each(|roll_call| unsafe { roll_call.finish() });

@@ -6,12 +6,13 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::sync::Mutex;
 
 use collsynth_runtime::cuda::Handle;
 use collsynth_runtime::digest;
 
-use crate::comm::{self, Comm, Identity};
+use crate::comm::{self, Comm, Heritage, Identity};
 use crate::meeting::{MOST_RANKS, Room};
 use crate::process::{self, SETTINGS, lock};
 use crate::real::{self, SUCCESS, nccl};
@@ -23,20 +24,32 @@ const KNOWN_VERSIONS: std::ops::Range<c_int> = 21800..30000;
 #[derive(Clone, Copy)]
 pub struct UniqueId([u8; 128]);
 
-/// How every known version of `ncclConfig_t` starts. A number that is not set is negative.
+/// How `ncclConfig_t` starts. An older one ends sooner. A number that is not set is negative.
 #[repr(C)]
 pub struct Config {
-    _header: [u64; 2],
+    size: usize,
+    _magic_and_version: [u32; 2],
     blocking: c_int,
-    _cluster_size: c_int,
-    _least_blocks: c_int,
+    _cluster_size_and_least_blocks: [c_int; 2],
     most_blocks: c_int,
+    _network: usize,
+    split_share: c_int,
+    _others: [c_int; 5],
+    shrink_share: c_int,
+}
+
+/// The field at this offset, or the variable that overrides it.
+unsafe fn setting(config: *const Config, offset: usize, variable: &str) -> Option<usize> {
+    process::number(variable).or_else(|| unsafe {
+        let has_it = !config.is_null() && config.cast::<usize>().read() > offset;
+        has_it.then(|| config.byte_add(offset).cast::<c_int>().read())?.try_into().ok()
+    })
 }
 
 pub struct RollCall {
     new: *mut Handle,
     name: String,
-    most_blocks: usize,
+    heritage: Heritage,
     room: Result<Room, Absence>,
 }
 
@@ -59,7 +72,7 @@ impl RollCall {
         static USES: Mutex<BTreeMap<(String, c_int), u32>> = Mutex::new(BTreeMap::new());
         let id = digest(&[&id?.0]);
         let uses = *lock(&USES).entry((id.clone(), rank)).and_modify(|n| *n += 1).or_default();
-        unsafe { Self::sign(new, format!("{id} {uses}"), usize::MAX, config, rank == 0) }
+        unsafe { Self::sign(new, format!("{id} {uses}"), Heritage::default(), config, rank == 0) }
     }
 
     pub unsafe fn for_all(new: *mut Handle, ranks: c_int) -> Vec<Option<Self>> {
@@ -67,7 +80,13 @@ impl RollCall {
         let ranks =
             if new.is_null() { 0 } else { ranks.clamp(0, MOST_RANKS as c_int + 1) as usize };
         let sign = |rank| unsafe {
-            Self::sign(new.add(rank), name.clone(), usize::MAX, std::ptr::null(), rank == 0)
+            Self::sign(
+                new.add(rank),
+                name.clone(),
+                Heritage::default(),
+                std::ptr::null(),
+                rank == 0,
+            )
         };
         (0..ranks).map(sign).collect()
     }
@@ -76,17 +95,19 @@ impl RollCall {
         new: *mut Handle,
         parent: &Comm,
         name: &str,
+        shares: bool,
         config: *const Config,
     ) -> Option<Self> {
-        let Identity { rank, most_blocks, .. } = parent.identity;
-        let inherited = if config.is_null() { most_blocks } else { usize::MAX };
-        unsafe { Self::sign(new, digest(&[name.as_bytes()]), inherited, config, rank == 0) }
+        let Identity { rank, heritage, .. } = &parent.identity;
+        let mut inherited = if config.is_null() { heritage.clone() } else { Heritage::default() };
+        inherited.family = if shares { heritage.family.clone() } else { Default::default() };
+        unsafe { Self::sign(new, digest(&[name.as_bytes()]), inherited, config, *rank == 0) }
     }
 
     unsafe fn sign(
         new: *mut Handle,
         name: String,
-        most_blocks: usize,
+        mut heritage: Heritage,
         config: *const Config,
         speaks: bool,
     ) -> Option<Self> {
@@ -98,17 +119,22 @@ impl RollCall {
             process::warn(&cause, speaks && !is_disabled);
             return None;
         }
-        let config = unsafe { config.as_ref() };
-        let asked = config.map(|config| config.blocking as usize);
-        if process::number("NCCL_COMM_BLOCKING").or(asked) == Some(0) {
+        let setting = |offset, variable| unsafe { setting(config, offset, variable) };
+        if setting(offset_of!(Config, blocking), "NCCL_COMM_BLOCKING") == Some(0) {
             // Its calls return before NCCL has queued them, so ours could not be put in order.
             process::warn("a communicator is non-blocking", speaks && !is_disabled);
             return None;
         }
-        let limits =
-            ["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"].into_iter().filter_map(process::number);
-        let limits = limits.chain(config.and_then(|config| config.most_blocks.try_into().ok()));
-        let most_blocks = limits.filter(|&limit| limit > 0).fold(most_blocks, usize::min);
+        let limits = [
+            heritage.most_blocks,
+            setting(offset_of!(Config, most_blocks), "NCCL_MAX_CTAS"),
+            process::number("NCCL_MAX_NCHANNELS"),
+        ];
+        heritage.most_blocks = limits.into_iter().flatten().filter(|&limit| limit > 0).min();
+        heritage.shares_on_split |=
+            setting(offset_of!(Config, split_share), "NCCL_COMM_SPLIT_SHARE_RESOURCES") > Some(0);
+        heritage.shares_on_shrink |=
+            setting(offset_of!(Config, shrink_share), "NCCL_COMM_SHRINK_SHARE_RESOURCES") > Some(0);
 
         let node =
             process::variable("COLLSYNTH_HOSTID").or_else(|| process::variable("NCCL_HOSTID"));
@@ -116,11 +142,15 @@ impl RollCall {
         let room = match &*SETTINGS {
             _ if is_disabled => Err(Absence::Wanted("COLLSYNTH_DISABLE is set")),
             Err(cause) => Err(Absence::Trouble(cause.clone())),
+            // Our kernels would stand outside that order, on which the job counts not to hang.
+            _ if process::number("NCCL_LAUNCH_ORDER_IMPLICIT") > Some(0) => {
+                Err(Absence::Trouble("NCCL_LAUNCH_ORDER_IMPLICIT is set".into()))
+            }
             Ok(_) => Room::sign_in(&place).map_err(|error| {
                 Absence::Trouble(format!("the ranks cannot meet in /dev/shm: {error}"))
             }),
         };
-        (!new.is_null()).then_some(Self { new, name, most_blocks, room })
+        (!new.is_null()).then_some(Self { new, name, heritage, room })
     }
 
     /// # Safety
@@ -153,7 +183,7 @@ impl RollCall {
             ),
             Ok(room) => Ok(room.into_meeting(rank, ranks)),
         };
-        let (name, most_blocks) = (self.name, self.most_blocks);
-        comm::register(Identity { handle, name, rank, ranks, device, most_blocks }, meeting);
+        let (name, heritage) = (self.name, self.heritage);
+        comm::register(Identity { handle, name, rank, ranks, device, heritage }, meeting);
     }
 }

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
+use super::pool::PoolProperties;
 use crate::Error;
 
 /// A context, stream, event, module, function or graph.
@@ -72,7 +73,10 @@ calls! {
     memory_info "tell its free memory" = cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     allocate "allocate memory" = cuMemAlloc_v2(address: *mut u64, bytes: usize);
     free "free memory" = cuMemFree_v2(address: u64);
-    allocate_on "allocate memory" = cuMemAllocAsync(address: *mut u64, bytes: usize, stream: Handle);
+    create_pool "allocate memory" = cuMemPoolCreate(pool: *mut Handle, properties: *const PoolProperties);
+    share_pool "enable peer access" = cuMemPoolSetAccess(pool: Handle, access: *const [u32; 3], count: usize);
+    destroy_pool "free memory" = cuMemPoolDestroy(pool: Handle);
+    allocate_from "allocate memory" = cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: Handle, stream: Handle);
     free_on "free memory" = cuMemFreeAsync(address: u64, stream: Handle);
     allocate_host "allocate host memory" = cuMemHostAlloc(memory: *mut *mut c_void, bytes: usize, flags: u32);
     host_address "map host memory" = cuMemHostGetDevicePointer_v2(address: *mut u64, memory: *mut c_void, flags: u32);

@@ -23,7 +23,7 @@ const STREAM_NON_BLOCKING: u32 = 1;
 /// Its context and its kernels stay until the process ends.
 pub struct Gpu {
     pub driver: &'static Driver,
-    device: i32,
+    pub(super) device: i32,
     pub name: String,
     pub bus_id: String,
     capability: u32,

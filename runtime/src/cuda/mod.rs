@@ -4,8 +4,10 @@ mod compile;
 mod driver;
 mod gpu;
 mod nvrtc;
+mod pool;
 
 pub(crate) use compile::SOURCES;
 pub use compile::{Compiled, KernelKind, MOST_THREADS, compile_kernel};
 pub use driver::{Driver, Handle, IpcHandle, is_done, made};
 pub use gpu::{Current, Gpu, Grid, Kernels, Stream};
+pub use pool::Borrowed;

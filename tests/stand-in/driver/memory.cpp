@@ -23,6 +23,8 @@ struct Allocation {
     const size_t bytes;
     char* start;
     unsigned times_opened = 1;
+    // The devices that its pool lets in.
+    std::shared_ptr<std::set<int>> guests;
 
     Allocation(Context& context, Origin origin, SharedRange range, size_t bytes)
         : context(context), origin(origin), range(range), bytes(bytes) {
@@ -96,6 +98,27 @@ void release(const std::shared_ptr<Allocation>& allocation) {
 
 }  // namespace
 
+struct Location {
+    int type, device;
+};
+constexpr int DEVICE_LOCATION = 1;
+
+struct PoolProperties {
+    int allocation_type, handle_types;
+    Location location;
+    char rest[72];
+};
+
+struct AccessDescription {
+    Location location;
+    int flags;
+};
+
+struct Pool {
+    int device;
+    std::shared_ptr<std::set<int>> guests = std::make_shared<std::set<int>>();
+};
+
 MemoryType memory_type(const void* start, size_t bytes) {
     const Allocation* allocation = allocation_at(start);
     if (!allocation) return UNREGISTERED;
@@ -108,6 +131,7 @@ bool reaches(const Context& context, const Access& access) {
     const Allocation* allocation = allocation_at(access.start);
     if (!allocation || !holds(*allocation, access.start, access.bytes)) return false;
     if (&allocation->context == &context || allocation->origin == Origin::Pinned) return true;
+    if (allocation->guests) return allocation->guests->count(context.device);
     // Peer access covers neither pools nor what another context has imported.
     return allocation->origin == Origin::Device && context.peers.count(&allocation->context);
 }
@@ -144,6 +168,43 @@ Result cuMemAllocAsync(void** address, size_t bytes, Stream* handle) {
         Stream& stream = resolve(handle);
         if (!stream.capture) forbid_under_capture();
         *address = allocate(*stream.context, Origin::Pool, bytes);
+        enqueue(stream, {"an allocation", {{*address, bytes, true}}});
+    });
+}
+
+Result cuMemPoolCreate(Pool** pool, const PoolProperties* properties) {
+    return api(__func__, [&] {
+        const bool is_plain = properties->allocation_type == 1 && properties->handle_types == 0;
+        require(is_plain && properties->location.type == DEVICE_LOCATION, NOT_SUPPORTED,
+                "the stand-in has only pools of pinned device memory that is not shared");
+        for (char unused : properties->rest) require(!unused, INVALID_VALUE, "the rest must be 0");
+        *pool = new Pool{contexts.at(properties->location.device)->device};
+    });
+}
+
+Result cuMemPoolSetAccess(Pool* pool, const AccessDescription* map, size_t count) {
+    return api(__func__, [&] {
+        for (const AccessDescription* access = map; access < map + count; ++access) {
+            const int device = access->location.device;
+            require(access->location.type == DEVICE_LOCATION && access->flags == 3, NOT_SUPPORTED,
+                    "the stand-in only lets devices read and write");
+            require(device == pool->device ||
+                        can_be_peers(contexts.at(device)->gpu, contexts[pool->device]->gpu),
+                    INVALID_DEVICE, "the device is no peer of the pool's");
+            pool->guests->insert(device);
+        }
+    });
+}
+
+// Its allocations outlive it.
+Result cuMemPoolDestroy(Pool* pool) { return delete pool, SUCCESS; }
+
+Result cuMemAllocFromPoolAsync(void** address, size_t bytes, Pool* pool, Stream* handle) {
+    return api(__func__, [&] {
+        Stream& stream = resolve(handle);
+        if (!stream.capture) forbid_under_capture();
+        *address = allocate(*contexts[pool->device], Origin::Pool, bytes);
+        allocations[*address]->guests = pool->guests;
         enqueue(stream, {"an allocation", {{*address, bytes, true}}});
     });
 }
@@ -219,7 +280,8 @@ Result cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned flags) {
         memcpy(&from, &handle, sizeof from);
         require(flags == 1, INVALID_VALUE, "the flags must be CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS");
         forbid_under_capture();
-        require(from.node == this_node(), INVALID_HANDLE, "the handle is not from this node");
+        require(from.node == this_node() || knob("STAND_IN_ONE_HOST"), INVALID_HANDLE,
+                "the handle is not from this node");
         require(from.range.process != getpid(), INVALID_CONTEXT, "this process made the handle");
         require(!knob("STAND_IN_NO_IPC"), NOT_SUPPORTED, "");
         require(from.gpu == context.gpu || can_be_peers(context.gpu, from.gpu),

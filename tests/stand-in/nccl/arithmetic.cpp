@@ -64,7 +64,8 @@ template <class T> T combine(Operator op, T one, T other) {
     }
 }
 
-// An average of floats scales each input. One of integers divides the sum.
+// An average of floats scales each input, and NCCL's machine code fuses that with the sum.
+// One of integers divides the sum.
 template <class T>
 void reduce_as(Operator op, const char* inputs, int ranks, size_t count, char* to) {
     constexpr bool IS_INTEGER = std::is_integral_v<T>;
@@ -74,8 +75,12 @@ void reduce_as(Operator op, const char* inputs, int ranks, size_t count, char* t
         T result{};
         for (int rank = 0; rank < ranks; ++rank) {
             T value = load<T>(inputs + (rank * count + index) * sizeof(T));
-            if (scales) value = combine(PRODUCT, value, factor);
-            result = rank == 0 ? value : combine(op, result, value);
+            if (!scales) {
+                result = rank == 0 ? value : combine(op, result, value);
+            } else {
+                result = rank == 0 ? combine(PRODUCT, value, factor)
+                                   : T(std::fma(+value, +factor, +result));
+            }
         }
         if constexpr (IS_INTEGER) result = op == AVERAGE ? result / T(ranks) : result;
         memcpy(to + index * sizeof(T), &result, sizeof(T));

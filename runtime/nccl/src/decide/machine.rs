@@ -52,10 +52,7 @@ impl Machine {
             process: process::identity(),
             bus_id: gpu.bus_id.clone(),
             job_rank: process::number("RANK"),
-            most_blocks: session
-                .comm
-                .identity
-                .most_blocks
+            most_blocks: (session.comm.identity.heritage.most_blocks.unwrap_or(usize::MAX))
                 .min(settings.max_blocks)
                 .min(gpu.multiprocessors)
                 .clamp(1, Settings::MOST_BLOCKS),

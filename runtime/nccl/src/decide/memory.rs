@@ -91,14 +91,14 @@ impl Memory {
     ) -> Result<&'a mut Self, Stop> {
         if !place.as_ref().is_some_and(|memory| memory.is_connected) {
             // Twice: the peers unmap before the round, and so this rank can free after it.
-            free_retired();
+            session.aside(free_retired)?;
             session.confirm(Ok::<_, String>(()))?;
-            free_retired();
+            session.aside(free_retired)?;
             let connected = Self::connect(place, session, machine);
             if let Some(useless) =
                 place.take_if(|_| matches!(connected, Err(Stop::Communicator(_))))
             {
-                useless.retire(true);
+                session.aside(|| useless.retire(true)).ok();
             }
             connected?;
         }

@@ -5,17 +5,18 @@
 use std::error::Error;
 
 use collsynth_model::{Collective, PlanId};
-use collsynth_runtime::cuda::{Stream, is_done, made};
+use collsynth_runtime::cuda::{Borrowed, Stream, is_done, made};
 use collsynth_runtime::tables::PACK_BYTES;
 use collsynth_runtime::{Cached, ExactData, LINE_BYTES};
 use serde::{Deserialize, Serialize};
 
-use super::machine::Machine;
+use super::machine::{Machine, visible};
 use super::memory::Memory;
 use super::ready::Ready;
 use super::session::{Session, Stop};
 use crate::call::{Call, Class};
 use crate::chain::Event;
+use crate::process;
 use crate::real::SUCCESS;
 
 const WORTHWHILE_GAIN: f64 = 1.1;
@@ -96,7 +97,7 @@ pub fn run(
     let ranks = machine.members.len();
     let longest = if is_timed { trial.timed } else { trial.checked };
     let each = longest.size(ranks).next_multiple_of(LINE_BYTES);
-    let buffers = Buffers::new(&memory.stream, 2 * each, machine.has_shared_process());
+    let buffers = borrow(&memory.stream, 2 * each, machine);
     let buffers = buffers.map_err(|cause| format!("there is no memory for a race: {cause}"));
     let buffers = session.confirm(buffers).map_err(Stop::of_class_only)?;
     let placed = |call: Call| Call {
@@ -110,51 +111,20 @@ pub fn run(
     is_timed.then(|| race.time(placed(trial.timed))).transpose()
 }
 
-struct Buffers<'a> {
+fn borrow<'a>(
     stream: &'a Stream,
-    address: u64,
-    is_plain: bool,
-}
-
-impl<'a> Buffers<'a> {
-    /// Memory of the stream's pool is freed without waiting for the job's kernels. But NCCL may
-    /// write to it directly from a GPU of the same process, which only plain memory allows.
-    fn new(
-        stream: &'a Stream,
-        bytes: u64,
-        is_plain: bool,
-    ) -> Result<Self, collsynth_runtime::Error> {
-        let (driver, free) = (stream.gpu.driver, stream.gpu.free_bytes()? / 2);
-        if bytes > free {
-            return Err(collsynth_runtime::Error::DoesNotFit("memory"));
-        }
-        // SAFETY: a context is current.
-        let address = made(|new| unsafe {
-            if is_plain {
-                driver.allocate(new, bytes as usize)
-            } else {
-                driver.allocate_on(new, bytes as usize, stream.handle)
-            }
-        })?;
-        Ok(Self { stream, address, is_plain })
+    bytes: u64,
+    machine: &Machine,
+) -> Result<Borrowed<'a>, collsynth_runtime::Error> {
+    let gpu = stream.gpu;
+    if bytes > gpu.free_bytes()? / 2 {
+        return Err(collsynth_runtime::Error::DoesNotFit("memory"));
     }
-}
-
-impl Drop for Buffers<'_> {
-    fn drop(&mut self) {
-        let (driver, stream) = (self.stream.gpu.driver, self.stream.handle);
-        // SAFETY: only work on this stream uses the memory. A failure leaves nothing to do.
-        unsafe {
-            let is_idle = driver.query_stream(stream).is_ok();
-            let _ = match (self.is_plain, is_idle) {
-                (true, true) => driver.free(self.address),
-                // The pool gives memory back to the job when the stream is waited for.
-                (false, true) => self.stream.complete(|_, _| driver.free_on(self.address, stream)),
-                (false, false) => driver.free_on(self.address, stream),
-                (true, false) => Ok(()),
-            };
-        }
-    }
+    // NCCL may write to the buffers directly from another GPU of this process.
+    let near = machine.members.iter().filter(|member| member.process == process::identity());
+    let peers = near.filter_map(visible).filter(|peer| peer.bus_id != gpu.bus_id);
+    let peers: Vec<_> = peers.filter(|peer| peer.can_reach(gpu).unwrap_or(false)).collect();
+    Borrowed::new(stream, bytes, &peers)
 }
 
 #[derive(Clone, Copy)]
@@ -272,7 +242,12 @@ impl Race<'_, '_> {
             Runner::Plan => {
                 let mut work = self.plan.work(self.memory, call, self.session.rank);
                 (work.launch.abort, work.launch.timeout_ns) = (words.of_race(), TIMEOUT_NS);
-                Ok(unsafe { self.plan.queue(self.memory, &work, call.stream) }?)
+                // The job's launches pay for the chain too.
+                unsafe {
+                    self.memory.chain.wait(call.stream)?;
+                    self.plan.queue(self.memory, &work, call.stream)?;
+                    Ok(self.memory.chain.record_outside_capture(call.stream)?)
+                }
             }
         }
     }

@@ -59,12 +59,8 @@ pub fn prepare(
         }
         Ok(kernels)
     };
-    // Loading can wait for a kernel of the job's that waits for a later call, so we must be able
-    // to walk away from it.
-    let loading =
-        std::thread::Builder::new().name("collsynth".into()).spawn(load).or(Err(Stop::Missed))?;
-    session.wait(|| loading.is_finished())?;
-    ready.kernels = session.confirm(loading.join().or(Err(Stop::Missed))?)?;
+    let loaded = session.aside(load)?;
+    ready.kernels = session.confirm(loaded)?;
     Ok(ready)
 }
 

@@ -91,6 +91,18 @@ impl<'a> Session<'a> {
         if in_time && !self.comm.is_stopped() { Ok(()) } else { Err(Stop::Missed) }
     }
 
+    /// For a call of CUDA's that waits for the whole GPU. A kernel of the job's may be waiting there
+    /// for a later call, so we must be able to walk away.
+    pub fn aside<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Stop> {
+        let thread = std::thread::Builder::new().name("collsynth".into());
+        let thread = thread.spawn(work).or(Err(Stop::Missed))?;
+        self.wait(|| thread.is_finished())?;
+        thread.join().or(Err(Stop::Missed))
+    }
+
     pub fn presence(&self) -> Presence {
         self.meeting.presence()
     }

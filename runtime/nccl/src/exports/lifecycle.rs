@@ -34,7 +34,8 @@ export! {
         let child = comm::find(parent).and_then(|parent| {
             // Every rank counts the split, also one that joins no child.
             let name = format!("{} color {color}", parent.next_child("split"));
-            (color != NO_COLOR).then(|| RollCall::for_child(new, &parent, &name, config))?
+            let shares = parent.identity.heritage.shares_on_split;
+            (color != NO_COLOR).then(|| RollCall::for_child(new, &parent, &name, shares, config))?
         });
         create([child], real)
     };
@@ -49,7 +50,8 @@ export! {
             let mut excluded = std::slice::from_raw_parts(excluded, count.max(0) as usize).to_vec();
             excluded.sort_unstable();
             let name = parent.next_child(&format!("without {excluded:?}"));
-            RollCall::for_child(new, &parent, &name, config)
+            let shares = parent.identity.heritage.shares_on_shrink && !parent.is_stopped();
+            RollCall::for_child(new, &parent, &name, shares, config)
         });
         create([child], real)
     };

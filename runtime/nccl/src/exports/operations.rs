@@ -27,7 +27,12 @@ macro_rules! collectives {
                     comm: Handle, stream: Handle, config: usize
                 ) |real| {
                     let call = call(Kind::$kind, input, output, count, data_type, comm, stream);
-                    group::pass_on_with_config(Call { $($more,)* ..call }, real)
+                    let call = Call { $($more,)* ..call };
+                    // A peer may make this call in its plain form, which NCCL takes for the same.
+                    match config {
+                        0 => group::submit(Operation::Collective(call)),
+                        _ => group::pass_on_with_config(call, real),
+                    }
                 };
             )*
             $($others)*
