@@ -13,9 +13,9 @@ JOBS = REPOSITORY / "target/release/examples/jobs"
 WAYS = {
     "passed": "Passed on",
     "passed_beside_plans": "Passed on, by a communicator that also runs plans",
-    "passed_in_group": "The same, alone in a group",
+    "passed_in_group": "The same, with a group's start and end",
     "launched": "Launched",
-    "launched_in_group": "The same, alone in a group",
+    "launched_in_group": "The same, with a group's start and end",
 }
 RANKS = 8
 
