@@ -152,10 +152,13 @@ fn find(request: &Request, budget: Duration, server: &ServerArguments) -> Result
     let first = collsynth_synthesize::quick(request).map_err(blame)?;
     report(&first.method, first.predicted_us);
     let mut better = None;
-    collsynth_solve::deep(&first, budget, &mut |plan| {
+    let faults = collsynth_solve::deep(&first, budget, &mut |plan| {
         report(&plan.method, plan.predicted_us);
         better = Some(plan);
     });
+    for fault in faults {
+        progress.suspend(|| eprintln!("warning: the search met a bug in collsynth: {fault}"));
+    }
     let plan = better.unwrap_or(first);
     Ok(Found { file: encode_plan(&plan), plan, cached: false })
 }

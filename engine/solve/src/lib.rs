@@ -14,12 +14,12 @@ use collsynth_synthesize::{Solvers, deep_with};
 use collsynth_verify::Verified;
 
 /// The deep stage. It searches until the budget ends or nothing is left to try, and reports each
-/// better plan.
+/// better plan. Returns a line for each fault of collsynth's own that the search went on past.
 pub fn deep(
     incumbent: &Verified<Plan>,
     budget: Duration,
     on_better: &mut dyn FnMut(Verified<Plan>),
-) {
+) -> Vec<String> {
     let solvers = Solvers { sketch: sketch::solve, exact: exact::improve };
-    deep_with(&solvers, incumbent, budget, on_better);
+    deep_with(&solvers, incumbent, budget, on_better)
 }

@@ -28,6 +28,8 @@ pub enum SynthesisError {
     OtherRequest,
     #[error("the program cannot be a plan: {0}")]
     Lacks(&'static str),
+    #[error("the program cannot be a plan: its ranks add in different orders")]
+    SumOrder,
     #[error(transparent)]
     Unloadable(#[from] ExportError),
     #[error(transparent)]

@@ -145,17 +145,21 @@ pub struct Incumbent {
 }
 
 impl Incumbent {
-    pub fn new(plan: &Plan) -> Self {
+    pub fn new(plan: &Plan) -> Result<Self, SynthesisError> {
         let Request { topology, size, runtime, .. } = &plan.request;
         if plan.is_stand_in() {
-            return Self { time_us: f64::INFINITY, prediction: None, least_gain: 1.0 };
+            return Ok(Self { time_us: f64::INFINITY, prediction: None, least_gain: 1.0 });
         }
         // Only the MILP stages heed a sketch's policy in full, so their plan wins a tie.
         if plan.method == sketch::GREEDY_METHOD {
-            return Self { time_us: plan.predicted_us, prediction: None, least_gain: 1.0 / TIE };
+            return Ok(Self {
+                time_us: plan.predicted_us,
+                prediction: None,
+                least_gain: 1.0 / TIE,
+            });
         }
-        let prediction = simulate(&plan.program, topology, *size, *runtime).ok();
-        Self { time_us: plan.predicted_us, prediction, least_gain: WORTH_REPLACING }
+        let prediction = Some(simulate(&plan.program, topology, *size, *runtime)?);
+        Ok(Self { time_us: plan.predicted_us, prediction, least_gain: WORTH_REPLACING })
     }
 
     pub fn to_beat_us(&self) -> f64 {
@@ -205,7 +209,7 @@ pub fn prove(plan: Plan) -> Result<Verified<Plan>, SynthesisError> {
         return Err(SynthesisError::Lacks("it overwrites its input"));
     }
     if !properties.same_sum_order {
-        return Err(SynthesisError::Lacks("its ranks add in different orders"));
+        return Err(SynthesisError::SumOrder);
     }
     Ok(plan)
 }

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use collsynth_model::{Plan, Request, Schedule};
 use collsynth_verify::{Verified, verify};
+use itertools::Itertools;
 
 use crate::SynthesisError;
 use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
 use crate::judge::{self, Incumbent};
-use crate::method::{check_method, names_a_solver, sketch_of};
+use crate::method::{EXACT_METHODS, check_method, names_a_solver, sketch_of};
 use crate::quick::{METHODS, candidates as quick_candidates};
 use crate::sketch::{self, Sketched};
 
@@ -47,12 +48,27 @@ pub fn first_candidates(goal: &Goal, effort: &Effort) -> Result<Vec<Candidate>, 
     }
 }
 
-/// The best plan of each quick method that the request leaves open.
+/// Reports the best plan of each quick method that the request leaves open. Returns a line for each
+/// fault of collsynth's own.
+pub fn runners_up(request: &Request, on_plan: &mut dyn FnMut(Verified<Plan>)) -> Vec<String> {
+    let mut faults = Vec::new();
+    for &method in METHODS.iter().filter(|_| request.method.is_none()) {
+        let found = quick(&Request { method: Some(method.into()), ..request.clone() })
+            .and_then(|plan| Ok(verify(Plan { request: request.clone(), ..plan.into_inner() })?));
+        match found {
+            Ok(plan) => on_plan(plan),
+            Err(error) if error.is_bad_request() => {}
+            Err(error) => faults.push(format!("{method}: {error}")),
+        }
+    }
+    faults
+}
+
+/// The plans of [`runners_up`], without its faults.
 pub fn each_quick_method(request: &Request) -> impl Iterator<Item = Verified<Plan>> {
-    METHODS.iter().filter(|_| request.method.is_none()).filter_map(|&method| {
-        let plan = quick(&Request { method: Some(method.into()), ..request.clone() }).ok()?;
-        verify(Plan { request: request.clone(), ..plan.into_inner() }).ok()
-    })
+    let mut plans = Vec::new();
+    runners_up(request, &mut |plan| plans.push(plan));
+    plans.into_iter()
 }
 
 /// Whether the deep stage has nothing left to gain.
@@ -72,29 +88,33 @@ pub struct Solvers {
     pub exact: fn(&Request, Instant, &mut Offer),
 }
 
-/// Searches until the budget ends or nothing is left to try, and reports each better plan.
+/// Searches until the budget ends or nothing is left to try, and reports each better plan. Returns
+/// a line for each schedule that failed to compile, verify or simulate, which is a bug of ours.
 pub fn deep_with(
     solvers: &Solvers,
     incumbent: &Verified<Plan>,
     budget: Duration,
     on_better: &mut dyn FnMut(Verified<Plan>),
-) {
+) -> Vec<String> {
     if budget.is_zero() || is_finished(incumbent) {
-        return;
+        return Vec::new();
     }
-    let request = &incumbent.request;
     let start = Instant::now();
-    let goal = Goal::new(request);
-    let mut best = Incumbent::new(incumbent);
-    let mut consider = |candidates, effort: &Effort| {
-        let found = judge::best(&goal, candidates, effort, best.to_beat_us()).ok().flatten();
-        // A solver's allreduce may add in an order that the cache does not take.
-        if let Some(plan) = found.and_then(|plan| judge::prove(plan).ok()) {
-            let new = Incumbent::new(&plan);
-            if best.yields_to(&new) {
+    let goal = Goal::new(&incumbent.request);
+    let mut best = match Incumbent::new(incumbent) {
+        Ok(best) => best,
+        Err(error) => return vec![format!("{}: {error}", incumbent.method)],
+    };
+    let mut faults = Vec::new();
+    let consider = |candidates: Vec<Candidate>, effort: &Effort| {
+        let methods = candidates.iter().map(|candidate| candidate.method).unique().join(", ");
+        match better(&goal, candidates, effort, &best) {
+            Ok(Some((plan, new))) => {
                 best = new;
                 on_better(plan);
             }
+            Ok(None) => {}
+            Err(error) => faults.push(format!("{methods}: {error}")),
         }
         if best.time_us <= goal.limit.time_us * FINISHED {
             ControlFlow::Break(())
@@ -102,7 +122,40 @@ pub fn deep_with(
             ControlFlow::Continue(())
         }
     };
+    run_methods(solvers, &goal, incumbent, start, budget, consider);
+    faults
+}
 
+/// The candidates' best plan, if it is to replace `best`.
+fn better(
+    goal: &Goal,
+    candidates: Vec<Candidate>,
+    effort: &Effort,
+    best: &Incumbent,
+) -> Result<Option<(Verified<Plan>, Incumbent)>, SynthesisError> {
+    let Some(plan) = judge::best(goal, candidates, effort, best.to_beat_us())? else {
+        return Ok(None);
+    };
+    let is_exact = EXACT_METHODS.contains(&plan.method.as_str());
+    let plan = match judge::prove(plan) {
+        // The exact search leaves the order of an allreduce's sums open.
+        Err(SynthesisError::SumOrder) if is_exact => return Ok(None),
+        proved => proved?,
+    };
+    let new = Incumbent::new(&plan)?;
+    Ok(best.yields_to(&new).then_some((plan, new)))
+}
+
+/// Gives each method its turn, until `consider` has enough.
+fn run_methods(
+    solvers: &Solvers,
+    goal: &Goal,
+    incumbent: &Plan,
+    start: Instant,
+    budget: Duration,
+    mut consider: impl FnMut(Vec<Candidate>, &Effort) -> ControlFlow<()>,
+) {
+    let request = goal.request;
     let effort = Effort::deep(start + budget);
     if !names_a_solver(request) && request.sketch.is_none() {
         // The first plan gets its best program first, or a worse schedule could win by tuning alone.
@@ -114,7 +167,7 @@ pub fn deep_with(
             return;
         }
         let halfway = Instant::now() + budget.saturating_sub(start.elapsed()) / 2;
-        let candidates = quick_candidates(&goal, request.method.as_deref(), &Effort::deep(halfway));
+        let candidates = quick_candidates(goal, request.method.as_deref(), &Effort::deep(halfway));
         if consider(candidates, &effort).is_break() || request.method.is_some() {
             return;
         }
