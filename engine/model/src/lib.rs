@@ -12,6 +12,7 @@ mod route;
 mod schedule;
 mod size;
 mod sketch;
+mod text;
 mod topology;
 mod wiring;
 
@@ -24,6 +25,7 @@ pub use route::{Resource, Route};
 pub use schedule::{Arrival, Schedule, Transfer};
 pub use size::{SizeError, format_size, parse_size};
 pub use sketch::{Crossings, Policy, Sketch};
+pub use text::{is_printable, printable};
 pub use topology::Topology;
 pub use wiring::{
     Calibration, Generation, Link, LinkKind, MAX_BANDWIDTH, SharedCap, SwitchKind, TopologyError,
