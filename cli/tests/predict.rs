@@ -1,7 +1,10 @@
 //! `collsynth calibrate`.
 
+#[path = "../../tests/needs.rs"]
+mod needs;
+
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Output};
 
 use collsynth_formats::topology::{Options, load, named};
@@ -100,9 +103,7 @@ fn bad_input_is_named_and_nothing_is_written() {
 
 #[test]
 fn real_runs_that_the_usual_figures_were_not_fitted_to_confirm_them() {
-    let Some(corpus) = std::env::var_os("COLLSYNTH_CORPUS").map(PathBuf::from) else {
-        return eprintln!("skipped: COLLSYNTH_CORPUS is not set");
-    };
+    let Some(corpus) = needs::path_from("COLLSYNTH_CORPUS") else { return };
     for (arguments, efficiency) in [
         ("nccl-tests-2024-h100.txt -t dgx-h100 --json", 0.8),
         ("nccl-tests-old-allgather.txt -t dgx-a100 --json", 0.76),

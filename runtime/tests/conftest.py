@@ -14,6 +14,9 @@ ROOT = HERE.parents[1]
 STAND_IN = ROOT / "scripts/stand-in"
 BUILT = ROOT / "target/debug"
 
+sys.path.append(str(ROOT / "tests"))
+from no_skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
+
 
 @dataclass
 class Outcome:

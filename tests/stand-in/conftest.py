@@ -9,6 +9,9 @@ import pytest
 HERE = Path(__file__).parent
 STAND_IN = HERE.parents[1] / "scripts/stand-in"
 
+sys.path.append(str(HERE.parent))
+from no_skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "torch: needs PyTorch")

@@ -8,14 +8,9 @@ use collsynth_model::{
 };
 use collsynth_verify::{Verified, verify};
 
-/// The path that a variable names. Without it the test says that it is skipped.
-pub fn path_from(variable: &str) -> Option<PathBuf> {
-    let path = std::env::var_os(variable).map(PathBuf::from);
-    if path.is_none() {
-        eprintln!("skipped: {variable} is not set");
-    }
-    path
-}
+#[path = "../../../tests/needs.rs"]
+mod needs;
+pub use needs::path_from;
 
 pub fn input(index: u32) -> Slot {
     Slot { buffer: Buffer::Input, index }

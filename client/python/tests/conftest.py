@@ -3,6 +3,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +12,9 @@ import pytest
 REPOSITORY = Path(__file__).parents[3]
 BINARIES = Path(os.environ.get("COLLSYNTH_BINARIES", REPOSITORY / "target/debug"))
 STAND_IN = REPOSITORY / "scripts/stand-in"
+
+sys.path.append(str(REPOSITORY / "tests"))
+from no_skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 # For the commands and the scripts that the tests start.
 os.environ["PATH"] = f"{BINARIES}{os.pathsep}{os.environ['PATH']}"

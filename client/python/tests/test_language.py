@@ -37,8 +37,8 @@ def test_an_example_compiles_and_runs(example, repository, run, tmp_path):
     if checked["results_checked"]:
         command = ["collsynth-agent", "run", xml, "--json", "--device=host", "-b4K", "-n1"]
         assert json.loads(subprocess.check_output(command))["rows"][0]["wrong"] == 0
-        if referee := os.environ.get("COLLSYNTH_REFEREE"):
-            subprocess.check_output([sys.executable, "-B", referee, xml])
+        referee = os.environ.get("COLLSYNTH_REFEREE") or pytest.skip("COLLSYNTH_REFEREE is not set")
+        subprocess.check_output([sys.executable, "-B", referee, xml])
 
 
 def stale():

@@ -6,13 +6,13 @@ The job checks its own results. These tests read from the reports where its call
 import json
 import sys
 import urllib.request
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from conftest import REPOSITORY, STAND_IN, finished, reported_calls
 
-pytest.importorskip("torch")
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")]
 
 JOB = REPOSITORY / "tests/stand-in/torch_job.py"
 SCRIPTS = Path(__file__).with_name("ranks")

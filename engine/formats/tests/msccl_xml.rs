@@ -1,7 +1,9 @@
 //! MSCCL XML, read and written as the runtimes' loaders understand it.
 
+#[path = "../../../tests/needs.rs"]
+mod needs;
+
 use std::fmt::Write;
-use std::path::PathBuf;
 
 use collsynth_formats::msccl_xml::{
     ExportError, ExportOptions, Exported, ImportError, ImportOptions, Imported, check_loads,
@@ -407,12 +409,8 @@ fn no_damage_makes_the_reader_panic() {
 
 #[test]
 fn published_programs_are_judged_as_their_index_says() {
-    let Some(corpus) = std::env::var_os("COLLSYNTH_CORPUS") else {
-        return eprintln!("skipped: COLLSYNTH_CORPUS is not set");
-    };
-    let load = |name: &str| {
-        std::fs::read_to_string(PathBuf::from(&corpus).join("msccl-xml").join(name)).unwrap()
-    };
+    let Some(corpus) = needs::path_from("COLLSYNTH_CORPUS") else { return };
+    let load = |name: &str| std::fs::read_to_string(corpus.join("msccl-xml").join(name)).unwrap();
     let index: serde_json::Value = serde_json::from_str(&load("index.json")).unwrap();
     for entry in index["files"].as_array().unwrap() {
         let name = entry["file"].as_str().unwrap();

@@ -1,7 +1,9 @@
 //! Logs and traces in, workloads out.
 
+#[path = "../../../tests/needs.rs"]
+mod needs;
+
 use std::io::Write;
-use std::path::PathBuf;
 
 use collsynth_profile::{Profile, Workload, link_loads};
 use itertools::Itertools;
@@ -212,11 +214,8 @@ fn damaged_files_never_panic() {
 
 #[test]
 fn every_file_of_the_corpus_gives_its_counts_or_says_what_it_lacks() {
-    let Some(corpus) = std::env::var_os("COLLSYNTH_CORPUS") else {
-        return eprintln!("skipped: COLLSYNTH_CORPUS is not set");
-    };
-    let read =
-        |name: &str| std::fs::read(PathBuf::from(&corpus).join("traces").join(name)).unwrap();
+    let Some(corpus) = needs::path_from("COLLSYNTH_CORPUS") else { return };
+    let read = |name: &str| std::fs::read(corpus.join("traces").join(name)).unwrap();
     let all: serde_json::Map<String, Value> =
         serde_json::from_slice(&read("expected.json")).unwrap();
     for (name, expected) in all {

@@ -7,6 +7,8 @@ mod damage;
 mod json;
 mod nccl_tests;
 mod nccl_xml;
+#[path = "../../../../tests/needs.rs"]
+mod needs;
 mod networks;
 mod nvidia_smi;
 mod taccl;
@@ -16,11 +18,7 @@ use std::path::PathBuf;
 use collsynth_formats::topology::{Error, Loaded, Options, parse, parse_gpus};
 
 fn corpus(path: &str) -> Option<PathBuf> {
-    let folder = std::env::var_os("COLLSYNTH_CORPUS");
-    if folder.is_none() {
-        println!("skipped: COLLSYNTH_CORPUS is not set");
-    }
-    Some(PathBuf::from(folder?).join(path))
+    Some(needs::path_from("COLLSYNTH_CORPUS")?.join(path))
 }
 
 fn corpus_text(path: &str) -> Option<String> {

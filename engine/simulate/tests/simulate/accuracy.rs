@@ -1,16 +1,12 @@
 //! Both predictions against NVIDIA's measurements of NCCL.
 
-use std::path::PathBuf;
-
 use collsynth_model::{Kind, Protocol};
 
 use crate::measured::{MACHINES, Row, compare, errors};
 use crate::ring::ring;
 
 fn assert_close(least_rows: usize, predicted_us: fn(&Row) -> Option<f64>) {
-    let Some(corpus) = std::env::var_os("COLLSYNTH_CORPUS").map(PathBuf::from) else {
-        return eprintln!("skipped: COLLSYNTH_CORPUS is not set");
-    };
+    let Some(corpus) = crate::needs::path_from("COLLSYNTH_CORPUS") else { return };
     for (machine, file) in MACHINES {
         let rows = compare(&corpus, machine, file);
         let errors = errors(&rows, predicted_us);

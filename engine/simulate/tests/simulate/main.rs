@@ -5,6 +5,8 @@ mod accuracy;
 #[path = "../../../../bench/predict/measured.rs"]
 mod measured;
 mod nccl;
+#[path = "../../../../tests/needs.rs"]
+mod needs;
 mod programs;
 mod referee;
 #[path = "../../../../bench/predict/ring.rs"]

@@ -1,6 +1,5 @@
 //! The simulator against the referee, which shares no code with it, on other people's programs.
 
-use std::path::PathBuf;
 use std::process::Command;
 
 use collsynth_formats::msccl_xml::{ImportOptions, import};
@@ -8,17 +7,16 @@ use collsynth_formats::topology::{Options, named_with};
 use collsynth_model::{Calibration, Runtime, Topology, Wiring};
 use collsynth_simulate::simulate;
 
+use crate::needs::path_from;
+
 const SIZE: u64 = 1 << 36;
 /// Links so slow that thread blocks and fixed costs, which the referee lacks, do not count.
 const EFFICIENCY: f64 = 0.01;
 
 #[test]
 fn hops_and_link_loads_are_the_referees_and_no_program_beats_its_ceilings() {
-    let variable = |name| std::env::var_os(name).map(PathBuf::from);
-    let Some((corpus, referee)) = variable("COLLSYNTH_CORPUS").zip(variable("COLLSYNTH_REFEREE"))
-    else {
-        return eprintln!("skipped: COLLSYNTH_CORPUS or COLLSYNTH_REFEREE is not set");
-    };
+    let Some(corpus) = path_from("COLLSYNTH_CORPUS") else { return };
+    let Some(referee) = path_from("COLLSYNTH_REFEREE") else { return };
     for (file, fabric, nodes) in [
         ("ncclize_DGX1_Allgather_2_2_3.xml", "dgx1", 1),
         ("ncclize_DGX1_Alltoall_1_2_3.xml", "dgx1", 1),
