@@ -32,7 +32,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         let began = Instant::now();
         let (first, mut better) = (quick(&request)?, None);
         let seconds = began.elapsed().as_secs_f64();
-        deep(&first, budget, &mut |plan| better = Some(plan));
+        let faults = deep(&first, budget, &mut |plan| better = Some(plan));
+        assert!(faults.is_empty(), "{faults:?}");
         let case = line.split_whitespace().map(|word| word.rsplit('/').next().unwrap_or(word));
         println!(
             "| {} | {} | {seconds:.3} s |",

@@ -234,3 +234,44 @@ fn a_one_way_ring_in_a_taccl_file_keeps_its_links() {
     let folder = Folder::with(&[("ring.json", &file)]);
     assert_eq!(folder.json("plan allgather -t ring.json -s 1M --budget 0s", 0)["ranks"], 3);
 }
+
+#[test]
+fn a_plan_for_an_msccl_runtime_runs_at_the_size_as_it_was_typed() {
+    let folder = Folder::with(&[]);
+    for (size, floats) in [("1G", 1 << 28), ("1000M", 250 << 20), ("4000008", 1_000_002)] {
+        let plan = format!("plan allreduce -t dgx1 --gpus 0-5 -s {size} --runtime azure");
+        folder.run(&format!("{plan} --budget 0s -o plan"), 0);
+        let chunks = folder.json("show plan", 0)["program"]["buffer_chunks"].as_u64().unwrap();
+        assert_eq!(floats % chunks, 0, "{size}: {chunks} chunks");
+    }
+}
+
+#[test]
+fn export_says_which_calls_a_file_will_not_get() {
+    let folder = Folder::with(&[]);
+    folder.run("plan allreduce -t ring:3 -s 1K --method ring --budget 0s -o plan", 0);
+    let (_, said) = folder.run("export plan --format msccl-xml --runtime azure -o out.xml", 0);
+    let chunks = &folder.json("show plan", 0)["program"]["buffer_chunks"];
+    for part in [
+        &format!("count is a multiple of {chunks} elements"),
+        "avg",
+        "plan again with --runtime azure",
+    ] {
+        assert!(said.contains(part), "{said}");
+    }
+}
+
+#[test]
+fn a_plan_that_would_be_too_large_is_refused_with_the_limit() {
+    let folder = Folder::with(&[]);
+    for (arguments, limit) in [
+        ("alltoall -t ring:1024", "is 8388608"),
+        ("alltoall -t torus:32x32 --without-link 0-1", "is 8388608"),
+        ("alltoall -t dgx-h100 --nodes 256", "is 8388608"),
+        ("alltoall -t line:80 --runtime rccl", "is 163800"),
+        ("broadcast -t ring:1025 --runtime msccl", "is 1024"),
+    ] {
+        let (_, said) = folder.run(&format!("plan {arguments} -s 1G"), 2);
+        assert!(said.contains(limit), "{said}");
+    }
+}

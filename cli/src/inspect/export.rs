@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 use collsynth_formats::msccl_json::write_algorithm;
 use collsynth_formats::msccl_xml::{self, ExportError, ExportOptions, Imported};
-use collsynth_model::{Kind, Runtime, parse_size};
+use collsynth_model::{Kind, Runtime, format_size, parse_size};
 use serde_json::{Value, json};
 
 use super::check::{explain, verified};
@@ -132,9 +132,21 @@ fn to_xml(source: &Source, options: &ExportOptions) -> Conversion {
         Err(refusal) => return Ok(Err(Wrong(refusal.to_string()))),
     };
     let obstacles = exported.obstacles.iter().map(ToString::to_string);
+    let mut warnings: Vec<_> = obstacles.chain(exported.warnings).collect();
+    warnings.extend(msccl_xml::left_to_nccl(&program));
+    if let Source::Plan { plan, .. } = source
+        && !program.divides(plan.request.size)
+    {
+        warnings.push(format!(
+            "so they would not run this plan at its own size of {}: plan again with --runtime {}",
+            format_size(plan.request.size),
+            options.runtime.map_or("msccl, azure or rccl", Runtime::name)
+        ));
+    }
+    let (least, most) = exported.sizes.into_inner();
     Ok(Ok(Converted {
-        warnings: obstacles.chain(exported.warnings).collect(),
-        fields: json!({ "min_size": exported.sizes.start(), "max_size": exported.sizes.end() }),
+        warnings,
+        fields: json!({ "min_size": least, "max_size": most, "count_multiple": program.chunks }),
         text: exported.xml,
     }))
 }

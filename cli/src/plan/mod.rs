@@ -17,7 +17,7 @@ use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::inspect::{plan_summary_json, print_plan_summary};
 use crate::output::{format_time, print_json, spinner, takes_stdout, write_file};
 use crate::parse::{parse_budget, parse_sizes};
-use crate::service::ServerArguments;
+use crate::service::{ServerArguments, Summary};
 use crate::topology::TopologyArguments;
 
 #[derive(clap::Args)]
@@ -103,7 +103,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
         return Err(anyhow!("--plot needs a range of sizes, such as -s 1K..1G")).bad_input();
     }
 
-    let found = find(&smallest, arguments.budget, &arguments.server)?;
+    let found = find(&smallest, *arguments.size.start(), arguments.budget, &arguments.server)?;
     warn_of_stand_ins([&found]);
     if let Some(path) = &arguments.output {
         write_file(path, &found.file)?;
@@ -131,7 +131,30 @@ fn warn_of_stand_ins<'a>(found: impl IntoIterator<Item = &'a Found>) {
     }
 }
 
-fn find(request: &Request, budget: Duration, server: &ServerArguments) -> Result<Found, Failure> {
+/// The best plan that the runtime runs at `bytes`. The search and the cache know only the rounded
+/// size, so a count with few factors of two may need a plan of its own.
+fn find(
+    request: &Request,
+    bytes: u64,
+    budget: Duration,
+    server: &ServerArguments,
+) -> Result<Found, Failure> {
+    let found = search(request, budget, server)?;
+    if found.plan.runs_at(bytes) {
+        return Ok(found);
+    }
+    let plan = collsynth_synthesize::quick_at(request, bytes).map_err(blame)?;
+    Ok(Found { file: encode_plan(&plan), plan, cached: false })
+}
+
+fn blame(error: SynthesisError) -> Failure {
+    match error.is_bad_request() {
+        true => Failure::BadInput(error.into()),
+        false => Failure::CouldNotFinish(error.into()),
+    }
+}
+
+fn search(request: &Request, budget: Duration, server: &ServerArguments) -> Result<Found, Failure> {
     let task = format!("planning {} for {}", request.collective.name(), format_size(request.size));
     let progress = spinner(task.clone());
     let report = |method: &str, us: f64| {
@@ -142,13 +165,12 @@ fn find(request: &Request, budget: Duration, server: &ServerArguments) -> Result
         let answered =
             server.plan(request, budget, |plan| report(&plan.method, plan.predicted_us))?;
         let file = server.fetch_plan(&answered.id.to_string())?;
-        let plan = verify(decode_plan(&file).could_not_finish()?).could_not_finish()?;
+        let Summary { predicted_us, bound_us, limited_by, nccl_us, .. } = answered.summary;
+        let stored = decode_plan(&file).could_not_finish()?;
+        let plan = Plan { predicted_us, bound_us, limited_by, nccl_us, ..stored };
+        let plan = verify(plan).could_not_finish()?;
         return Ok(Found { plan, file, cached: answered.cached });
     }
-    let blame = |error: SynthesisError| match error.is_bad_request() {
-        true => Failure::BadInput(error.into()),
-        false => Failure::CouldNotFinish(error.into()),
-    };
     let first = collsynth_synthesize::quick(request).map_err(blame)?;
     report(&first.method, first.predicted_us);
     let mut better = None;

@@ -215,6 +215,14 @@ impl Collective {
         self.input_parts().max(self.output_parts())
     }
 
+    /// The `count` of nccl-tests' call of this size with floats, and at least 1. It keeps the part
+    /// of each rank to whole 16 bytes.
+    pub fn floats_in_a_part(&self, bytes: u64) -> u64 {
+        let parts = self.parts() as u64;
+        let part_bytes = if parts > 1 { bytes / parts / 16 * 16 } else { bytes };
+        (part_bytes / 4).max(1)
+    }
+
     /// Addresses run from 0 up to this number.
     pub fn addresses(&self) -> usize {
         match (self.definition(), self.kind) {

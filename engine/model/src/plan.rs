@@ -43,9 +43,16 @@ impl Default for Layout {
 }
 
 impl Plan {
-    /// Whether it only stands in until the method that its request names has a plan.
+    /// Whether it only stands in until the method that its request names has a plan, or until there
+    /// is one that its runtime runs.
     pub fn is_stand_in(&self) -> bool {
         self.request.method.as_ref().is_some_and(|named| *named != self.method)
+            || !self.runs_at(self.request.size)
+    }
+
+    /// Whether its runtime takes it for a call of this size.
+    pub fn runs_at(&self, bytes: u64) -> bool {
+        !self.request.runtime.reads_xml() || self.program.divides(bytes)
     }
 
     /// Whether NCCL is predicted to be as good, so that the answer is "use NCCL".

@@ -185,6 +185,11 @@ impl Program {
         self.collective.parts() as u64 * u64::from(self.chunks)
     }
 
+    /// Whether a call of this size has whole floats in each chunk, as MSCCL's runtimes demand.
+    pub fn divides(&self, bytes: u64) -> bool {
+        self.collective.floats_in_a_part(bytes).is_multiple_of(self.chunks.into())
+    }
+
     /// The length of a buffer, in chunks.
     pub fn length(&self, rank: Rank, buffer: Buffer) -> u64 {
         match buffer {

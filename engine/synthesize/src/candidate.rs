@@ -6,6 +6,7 @@ use collsynth_model::{Request, Schedule};
 use collsynth_simulate::least_time_us;
 
 use crate::allowance::Allowance;
+use crate::divide;
 
 /// The most that fewer chunks and hops save: this factor, and this time on top.
 const SIMPLER_SAVES: f64 = 1.02;
@@ -16,6 +17,8 @@ pub struct Goal<'a> {
     pub request: &'a Request,
     pub allowance: Allowance,
     pub limit: Limit,
+    /// The chunks of a part must divide this, for a runtime that cuts no chunk short.
+    pub most_chunks: Option<u32>,
 }
 
 pub struct Candidate {
@@ -41,7 +44,24 @@ impl<'a> Goal<'a> {
     }
 
     pub fn within(request: &'a Request, allowance: Allowance) -> Self {
-        Self { request, allowance, limit: Limit::of(request) }
+        let most_chunks = divide::most_chunks(request, request.size);
+        Self { request, allowance, limit: Limit::of(request), most_chunks }
+    }
+
+    /// Whether a part may have this many chunks.
+    pub fn takes(&self, chunks: u32) -> bool {
+        self.most_chunks.is_none_or(|most| most.is_multiple_of(chunks))
+    }
+
+    /// The candidate, or if the runtime would not run it, those nearest to it that it would.
+    pub fn runnable(&self, candidate: Candidate, most_transfers: usize) -> Vec<Candidate> {
+        match self.most_chunks {
+            Some(most) if !self.takes(candidate.schedule.chunks) => self.candidates(
+                divide::cuts(&candidate.schedule, most, most_transfers),
+                candidate.method,
+            ),
+            _ => vec![candidate],
+        }
     }
 
     pub fn candidate(&self, schedule: Schedule, method: &'static str) -> Candidate {

@@ -10,8 +10,9 @@ use collsynth_verify::{Verified, verify};
 use crate::allowance::Allowance;
 use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
+use crate::scale::check_scale;
 use crate::stages::first_candidates;
-use crate::{SynthesisError, judge};
+use crate::{SynthesisError, check_method, judge};
 
 #[derive(Debug, thiserror::Error)]
 pub enum JobError {
@@ -48,6 +49,8 @@ pub enum Misfit {
 /// and runtime are ignored.
 pub fn quick_for_job(request: &Request, most_blocks: usize) -> Result<Verified<Plan>, JobError> {
     let request = for_job(request);
+    check_method(&request)?;
+    check_scale(&request)?;
     let goal = Goal::within(&request, Allowance::in_job(most_blocks));
     let candidates = first_candidates(&goal, &Effort::IN_JOB)?;
     best(&goal, candidates)?.ok_or(JobError::NoPlan(most_blocks))

@@ -29,17 +29,21 @@ const LOAD_WEIGHT: f64 = 3.0;
 const TRANSFERS_PER_PROGRAM: usize = 100_000;
 /// Or for this many that splitting adds to a smaller schedule. A larger one has few tries as it is.
 const PIECES_PER_PROGRAM: usize = 30_000;
+/// Beside each, this many transfers may be compiled into programs that turn out not to fit.
+const MISFITS_PER_PROGRAM: usize = 150_000;
 /// The settings of one candidate that may be tried, as a share of `Effort::programs`.
 const SHARE_PER_CANDIDATE: usize = 3;
 
 /// The best program that the candidates compile to, if it is faster than `to_beat_us`.
 pub fn best(
     goal: &Goal,
-    mut candidates: Vec<Candidate>,
+    candidates: Vec<Candidate>,
     effort: &Effort,
     to_beat_us: f64,
 ) -> Result<Option<Plan>, SynthesisError> {
     let request = goal.request;
+    let runnable = |candidate| goal.runnable(candidate, effort.transfers);
+    let mut candidates = candidates.into_iter().flat_map(runnable).collect_vec();
     // A candidate gets its settings only once its link load lets it be the next to try.
     let mut unopened = (0..candidates.len()).collect_vec();
     unopened
@@ -49,7 +53,8 @@ pub fn best(
     let mut tries = vec![0; candidates.len()];
     let mut programs_left = effort.programs;
     let mut errors = Errors { candidates: &candidates, seen: Vec::new() };
-    while !effort.is_over() {
+    let mut misfits = 0;
+    while !effort.is_over() && misfits < effort.programs * MISFITS_PER_PROGRAM {
         let cost = |index: usize, split: u32| {
             let transfers = candidates[index].schedule.transfers.len();
             let pieces =
@@ -87,6 +92,7 @@ pub fn best(
         let Some(next) = entries.iter().map(promise).position_min_by(f64::total_cmp) else { break };
         let (index, setting) = entries.remove(next);
         let Some(built) = tune::build(goal, &candidates[index], setting.options)? else {
+            misfits += candidates[index].schedule.transfers.len() * setting.options.split as usize;
             continue;
         };
         tries[index] += 1;

@@ -4,17 +4,17 @@
 
 use collsynth_bound::time_us;
 use collsynth_compile::{Options, Pipeline, compile};
-use collsynth_formats::msccl_xml::check_loads;
-use collsynth_model::{Kind, Program, Protocol, Request};
+use collsynth_formats::msccl_xml::{MOST_ELEMENTS, check_loads};
+use collsynth_model::{Kind, Program, Protocol, RankProgram, Request};
 use collsynth_simulate::{Prediction, block_bandwidth, simulate};
 use collsynth_verify::verify;
 use itertools::Itertools;
 
-use crate::SynthesisError;
 use crate::allowance::Allowance;
 use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
 use crate::waves::MOST_SCRATCH;
+use crate::{SynthesisError, divide};
 
 const STAGES: [u32; 9] = [1, 2, 3, 4, 5, 6, 8, 12, 16];
 pub const LANES: [u32; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 48];
@@ -103,6 +103,7 @@ pub fn settings(goal: &Goal, candidate: &Candidate, effort: &Effort) -> Vec<Sett
 /// fit the runtime, or is too large to compile.
 pub fn fitted(goal: &Goal, candidate: &Candidate, wish: Options) -> Option<Options> {
     let shape = Shape::new(goal, candidate, wish.stages);
+    let wish = Options { split: shape.runnable_split(wish.split), ..wish };
     let blocks = shape.pipeline.blocks(wish.lanes).count(wish.paired);
     (shape.fits(wish.lanes, blocks) && wish.split <= shape.most_split()).then(|| Options {
         copy_blocks: shape.copy_blocks(&wish, blocks),
@@ -115,6 +116,7 @@ pub fn fitted(goal: &Goal, candidate: &Candidate, wish: Options) -> Option<Optio
 struct Shape<'a> {
     request: &'a Request,
     allowance: Allowance,
+    most_chunks: Option<u32>,
     candidate: &'a Candidate,
     pipeline: Pipeline,
     is_relay: bool,
@@ -123,8 +125,8 @@ struct Shape<'a> {
 impl<'a> Shape<'a> {
     fn new(goal: &Goal<'a>, candidate: &'a Candidate, stages: u32) -> Self {
         let pipeline = candidate.traffic.pipeline(stages);
-        let Goal { request, allowance, .. } = *goal;
-        Self { request, allowance, candidate, is_relay: pipeline.is_relay(), pipeline }
+        let Goal { request, allowance, most_chunks, .. } = *goal;
+        Self { request, allowance, most_chunks, candidate, is_relay: pipeline.is_relay(), pipeline }
     }
 
     fn fits(&self, lanes: u32, blocks: usize) -> bool {
@@ -165,6 +167,20 @@ impl<'a> Shape<'a> {
         (MOST_SPLIT_TRANSFERS / self.candidate.schedule.transfers.len().max(1)).max(1) as u32
     }
 
+    /// The largest split up to `wish` that the runtime runs.
+    fn runnable_split(&self, wish: u32) -> u32 {
+        divide::runnable(wish, self.most_chunks.map(|most| most / self.candidate.schedule.chunks))
+    }
+
+    /// Whether the busiest blocks could keep to the runtime's limit on steps.
+    fn has_steps_for(&self, options: &Options) -> bool {
+        self.pipeline.stages.iter().all(|stage| {
+            let lanes = self.pipeline.lanes(stage.most_chunks, options.lanes);
+            let messages = (stage.most_chunks * options.split).div_ceil(options.max_count * lanes);
+            messages as usize <= self.request.runtime.limits().steps_per_block
+        })
+    }
+
     fn chunk_bytes(&self, split: u32) -> f64 {
         let chunks = f64::from(self.candidate.schedule.chunks * split);
         self.request.size as f64 / (self.request.collective.parts() as f64 * chunks)
@@ -201,6 +217,7 @@ impl<'a> Shape<'a> {
         let copy_blocks = self.copy_blocks(&outline, blocks);
         let most_split = outline.lanes.min(self.most_split());
         let splits = [1, 2, 3, 4, outline.lanes.max(5)].into_iter();
+        let splits = splits.map(|wish| self.runnable_split(wish)).dedup();
         let tiles = if self.request.runtime.reads_xml() { &TILES[..1] } else { &TILES[..] };
         let cuts = itertools::iproduct!(splits.filter(move |&split| split <= most_split), tiles);
         // All tiles that hold a whole chunk are alike.
@@ -211,10 +228,10 @@ impl<'a> Shape<'a> {
         let fits = move |&(split, &tile): &(u32, &u32)| {
             self.chunk_bytes(split).min(tile.into()) <= largest || tile == TILES[TILES.len() - 1]
         };
-        cuts.filter(is_new).filter(fits).map(move |(split, &tile_bytes)| {
+        cuts.filter(is_new).filter(fits).filter_map(move |(split, &tile_bytes)| {
             let options = Options { split, tile_bytes, copy_blocks, ..outline };
             let options = Options { max_count: self.likely_count(&options, blocks), ..options };
-            self.guess(options, blocks + copy_blocks as usize)
+            self.has_steps_for(&options).then(|| self.guess(options, blocks + copy_blocks as usize))
         })
     }
 
@@ -298,7 +315,11 @@ pub fn build(
     program.tile_bytes = tile_bytes;
     let options = Options { tile_bytes, ..options };
     let runtime = request.runtime;
-    if program.most_steps_in_a_block() > runtime.limits().steps_per_block
+    let has_too_many_steps = |rank: &RankProgram| {
+        rank.blocks.iter().map(|block| block.steps.len()).sum::<usize>() > MOST_ELEMENTS
+    };
+    if (runtime.reads_xml() && program.ranks.iter().any(has_too_many_steps))
+        || program.most_steps_in_a_block() > runtime.limits().steps_per_block
         || program.most_blocks_on_a_rank() > allowance.blocks
         || (runtime.reads_xml() && check_loads(&verify(&program)?, runtime, request.size).is_err())
     {

@@ -137,8 +137,16 @@ pub fn compile_trace(
         return Ok(program);
     }
     // A few steps more are better than a cap on the sizes at which MSCCL can run the program.
-    let plainer = build(Passes { coalesce: false, fuse_loosely: false, ..passes }).ok();
-    Ok(plainer.filter(|plainer| plainer.properties().survives_splitting).unwrap_or(program))
+    match build(Passes { coalesce: false, fuse_loosely: false, ..passes }) {
+        Ok(plainer) if plainer.properties().survives_splitting => Ok(plainer),
+        // Its extra messages may overfill a connection, or pass a limit.
+        Ok(_)
+        | Err(
+            TraceError::Instances(_)
+            | TraceError::Wrong(Fault::Deadlock { .. } | Fault::TooLarge { .. }),
+        ) => Ok(program),
+        Err(error) => Err(error),
+    }
 }
 
 /// Runs exactly the passes that `options` names. The result is not yet verified.

@@ -13,9 +13,10 @@ use super::document::{Document, Gpu, ThreadBlock};
 const LARGEST_OFFSET: u32 = i16::MAX as u32;
 const LAST_AWAITED_BLOCK: u32 = i8::MAX as u32;
 const MOST_PEERS_ON_A_CHANNEL: usize = 32;
-const MOST_CHILDREN: usize = 1024;
+/// An element holds no more children.
+pub const MOST_RANKS: usize = 1024;
 /// One of the 4,096 nodes must be free to read the closing tag.
-const MOST_ELEMENTS: usize = 4095;
+pub const MOST_ELEMENTS: usize = 4095;
 
 /// Why some runtimes cannot load a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,7 +60,7 @@ fn load(document: &Document, runtime: Runtime) -> Result<(), String> {
     check_coll(&document.coll, runtime)?;
     check_attributes(document, runtime)?;
     let ranks = document.gpus.len();
-    at_most(MOST_CHILDREN, ranks, || format!("it has {ranks} ranks"))?;
+    at_most(MOST_RANKS, ranks, || format!("it has {ranks} ranks"))?;
     for (rank, gpu) in document.gpus.iter().enumerate() {
         if runtime == Runtime::Msccl {
             check_lengths(document, rank, gpu)?;

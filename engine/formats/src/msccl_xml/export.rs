@@ -84,6 +84,20 @@ pub fn export<T: AsRef<Program>>(
     Ok(Exported { xml: document.to_string(), sizes, obstacles, warnings })
 }
 
+/// The calls within a file's range that all three runtimes silently leave to NCCL, as sentences.
+pub fn left_to_nccl(program: &Program) -> Vec<String> {
+    let (collective, chunks) = (&program.collective, program.chunks);
+    let count = if collective.parts() > 1 { "count for each rank" } else { "count" };
+    let by_count = (chunks > 1).then(|| {
+        format!("the runtimes leave a call to NCCL unless its {count} is a multiple of {chunks} elements")
+    });
+    let reduces = matches!(collective.kind(), Kind::Allreduce | Kind::ReduceScatter | Kind::Reduce);
+    let by_operator = reduces.then(|| {
+        "the runtimes leave the operators avg and PreMulSum to NCCL, and run sum, prod, min and max".into()
+    });
+    by_count.into_iter().chain(by_operator).collect()
+}
+
 /// Whether `runtime` could load the program and safely run it at `size`, without writing it.
 pub fn check_loads<T: AsRef<Program>>(
     verified: &Verified<T>,

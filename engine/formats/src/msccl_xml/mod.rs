@@ -9,6 +9,8 @@ mod lower;
 mod read;
 mod write;
 
-pub use dialect::Obstacle;
-pub use export::{ExportError, ExportOptions, Exported, check_loads, export, largest_unsplit_size};
+pub use dialect::{MOST_ELEMENTS, MOST_RANKS, Obstacle};
+pub use export::{
+    ExportError, ExportOptions, Exported, check_loads, export, largest_unsplit_size, left_to_nccl,
+};
 pub use import::{ImportError, ImportOptions, Imported, import, is_msccl_xml};

@@ -15,9 +15,10 @@ use itertools::Itertools;
 
 use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
+use crate::scale::MOST_TRANSFERS;
 use crate::tune::{self, Setting};
 use classic::Family;
-use overlay::Overlay;
+pub use overlay::Overlay;
 use packing::Packing;
 use paths::Paths;
 use prices::Prices;
@@ -31,8 +32,9 @@ const LADDER: [u32; 17] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 20, 24, 32, 48, 64
 const WHOLE_GRAPH_PEERS: usize = 63;
 /// Within this factor of their links' time, a family's thread blocks are enough for them.
 const KEEPS_UP: f64 = 1.1;
-/// The most transfers that can be compiled.
-const MOST_COMPILED: usize = 1 << 23;
+/// Where trees branch, the time to prove an allreduce grows with its transfers times their depth.
+/// Beyond this product, only some GPUs get trees.
+const MOST_TREE_WORK: u32 = 1 << 23;
 
 /// Schedules for the goal's request, from every method or `only` one.
 pub fn candidates(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candidate> {
@@ -89,7 +91,7 @@ fn families(goal: &Goal, only: Option<&str>, effort: &Effort) -> Vec<Candidate> 
         // A hierarchy is no larger than the least packing of trees, which is always built.
         let at_any_size = only.is_some()
             || (method == "hierarchical" && !paths::has_one_receiver_per_chunk(collective));
-        let most_transfers = if at_any_size { MOST_COMPILED } else { effort.transfers };
+        let most_transfers = if at_any_size { MOST_TRANSFERS } else { effort.transfers };
         let schedule = move |form: Family| form.schedule(topology, collective, most_transfers);
         fit().into_iter().filter_map(schedule).map(move |schedule| goal.candidate(schedule, method))
     });
@@ -136,7 +138,13 @@ fn pack(packing: Packing, by_paths: bool) -> Vec<Candidate> {
     match collective.kind() {
         // Trees at every GPU suit even machines. Elsewhere a few central ones can be better.
         Kind::Allreduce => {
-            let mut found = packing.search(per_root.map(|chunks| chunks * gpus), start);
+            let depth = overlay.hops.iter().flatten().max().map_or(1, |&hops| u32::from(hops));
+            let most_roots = MOST_TREE_WORK / (2 * gpus * depth);
+            let branches = overlay.leaving.iter().any(|peers| peers.len() > 2);
+            let mut found = match most_roots >= gpus || !branches {
+                true => packing.search(per_root.map(|chunks| chunks * gpus), start),
+                false => packing.search([most_roots.max(1)].into_iter(), start),
+            };
             let uneven = packing.goal.could_gain(&found, packing.goal.limit.bandwidth.algbw, 0.03);
             let few =
                 LADDER.into_iter().take_while(|&chunks| chunks == 1 || (uneven && chunks < gpus));

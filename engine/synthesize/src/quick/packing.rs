@@ -2,10 +2,12 @@
 
 use collsynth_model::Schedule;
 use fastrand::Rng;
+use itertools::Itertools;
 
 use super::overlay::Overlay;
 use super::prices::Prices;
 use crate::candidate::{Candidate, Goal};
+use crate::divide;
 use crate::effort::Effort;
 
 /// A load within this factor of the least possible is left as it is.
@@ -43,6 +45,7 @@ impl<'a> Packing<'a> {
         let mut work_left = self.effort.work;
         let collective = &self.goal.request.collective;
         let limit = |chunks| self.goal.limit.bandwidth.algbw_in_whole_chunks(collective, chunks);
+        let ladder = ladder.map(|chunks| divide::runnable(chunks, self.goal.most_chunks)).dedup();
         let ladder: Vec<(u32, f64)> = ladder.map(|chunks| (chunks, limit(chunks))).collect();
         let best_algbw = ladder.iter().map(|&(_, algbw)| algbw).fold(0.0, f64::max);
         for (chunks, algbw) in

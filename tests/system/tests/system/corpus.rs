@@ -40,3 +40,13 @@ fn every_slurm_file_gives_a_verified_plan() {
         assert!(plan.predicted_us >= plan.bound_us, "{file}");
     }
 }
+
+#[test]
+fn without_the_corpus_its_tests_fail_where_none_may_skip() {
+    for (strict, passes) in [("", true), ("1", false)] {
+        let mut tests = std::process::Command::new(std::env::current_exe().unwrap());
+        tests.arg("every_slurm_file").env_remove("COLLSYNTH_CORPUS");
+        let output = tests.env("COLLSYNTH_NO_SKIPS", strict).output().unwrap();
+        assert_eq!(output.status.success(), passes, "{output:?}");
+    }
+}

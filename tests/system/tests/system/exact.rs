@@ -4,13 +4,12 @@ use std::time::{Duration, Instant};
 
 use collsynth_formats::topology::{MSCCL_UNIT, read_msccl};
 use collsynth_model::{Collective, Kind, Request};
-use collsynth_solve::deep;
 use collsynth_solve::exact::{Instance, Search, Solver, Task, Verdict};
 use collsynth_synthesize::quick;
 use fastrand::Rng;
 use serde_json::Value;
 
-use crate::{cluster, path_from, random, request};
+use crate::{cluster, deep, path_from, random, request};
 
 /// Whether there is an algorithm, which must then verify and keep to the instance.
 fn is_sat(request: &Request, instance: Instance, solver: Solver) -> bool {
@@ -80,7 +79,5 @@ fn the_deep_stage_finds_what_the_quick_stage_has_not() {
         ..request(&cluster("dgx1", 1), Kind::Allgather, 1 << 28)
     })
     .unwrap();
-    let mut best_us = first.predicted_us;
-    deep(&first, Duration::from_secs(600), &mut |plan| best_us = plan.predicted_us);
-    assert!(best_us < 0.85 * first.predicted_us);
+    assert!(deep(&first, 600).last().unwrap().predicted_us < 0.85 * first.predicted_us);
 }

@@ -4,7 +4,11 @@ mod bounds;
 mod corpus;
 mod dependencies;
 mod exact;
+mod faults;
 mod job;
+mod msccl;
+#[path = "../../../needs.rs"]
+mod needs;
 mod quality;
 mod random;
 mod referee;
@@ -12,9 +16,13 @@ mod renumber;
 mod results;
 mod sketch;
 
+use std::time::Duration;
+
 use collsynth_formats::topology::{Options, named_with};
 use collsynth_model::{Collective, Kind, Plan, Request, Runtime, Topology};
 use collsynth_simulate::{Prediction, simulate};
+use collsynth_verify::Verified;
+use needs::path_from;
 
 const GIB: u64 = 1 << 30;
 
@@ -37,11 +45,12 @@ fn share_by_links(plan: &Plan) -> f64 {
     plan.bound_us / prediction(plan).busiest_us
 }
 
-/// The path in an environment variable. A test that needs it skips without it.
-fn path_from(variable: &str) -> Option<std::path::PathBuf> {
-    let path = std::env::var_os(variable).map(Into::into);
-    if path.is_none() {
-        eprintln!("skipped: {variable} is not set");
-    }
-    path
+/// The deep stage's plans, each better than the last. It must meet no fault.
+#[track_caller]
+fn deep(first: &Verified<Plan>, seconds: u64) -> Vec<Plan> {
+    let mut found = Vec::new();
+    let budget = Duration::from_secs(seconds);
+    let faults = collsynth_solve::deep(first, budget, &mut |plan| found.push(plan.into_inner()));
+    assert!(faults.is_empty(), "{faults:?}");
+    found
 }

@@ -1,15 +1,12 @@
 //! How near the quick stage comes to the bound, and with how many hops.
 
-use std::time::Duration;
-
 use collsynth_compile::compile;
 use collsynth_formats::topology::{Options, named_with, parse_bandwidth};
 use collsynth_model::{Kind, Plan, Request, Runtime, Topology};
-use collsynth_solve::deep;
-use collsynth_synthesize::{each_quick_method, quick};
+use collsynth_synthesize::{quick, runners_up};
 use fastrand::Rng;
 
-use crate::{GIB, cluster, prediction, random, request, share_by_links};
+use crate::{GIB, cluster, deep, prediction, random, request, share_by_links};
 
 /// Also checks that the plan fits a real GPU.
 fn plan(topology: &Topology, kind: Kind, size: u64) -> Plan {
@@ -68,17 +65,6 @@ fn an_allreduce_on_unequal_nodes_keeps_its_trees_shallow_enough_to_pipeline() {
     let plan = plan(&named_with("dgx-h100", &options).unwrap().topology, Kind::Allreduce, GIB);
     assert!(prediction(&plan).hops <= 4);
     assert!(plan.predicted_us <= 1.06 * plan.bound_us);
-}
-
-#[test]
-fn the_deep_stage_does_not_trade_link_load_for_a_near_tie() {
-    let first = quick(&request(&cluster("mi250", 1), Kind::Allreduce, GIB)).unwrap();
-    let load = |plan: &Plan| prediction(plan).busiest_us;
-    deep(&first, Duration::from_secs(5), &mut |plan| {
-        assert!(
-            load(&plan) <= 1.012 * load(&first) || 1.12 * plan.predicted_us < first.predicted_us
-        );
-    });
 }
 
 #[test]
@@ -162,15 +148,23 @@ fn one_methods_bad_guess_does_not_keep_the_others_from_being_tried() {
         [request(&fast_nics, Kind::Allreduce, GIB), Request { runtime: Runtime::Msccl, ..small }]
     {
         let best_us = quick(&request).unwrap().predicted_us;
-        assert!(each_quick_method(&request).all(|plan| best_us <= 1.05 * plan.predicted_us));
+        let mut times = Vec::new();
+        assert_eq!(runners_up(&request, &mut |plan| times.push(plan.predicted_us)), [""; 0]);
+        assert!(times.len() >= 2 && times.iter().all(|us| best_us <= 1.05 * us), "{times:?}");
     }
 }
 
 #[test]
-fn deep_trees_on_narrow_links_are_compiled_to_near_their_link_load() {
+fn deep_trees_are_compiled_to_near_their_link_load_and_trade_none_for_a_near_tie() {
     let first = quick(&request(&cluster("mi250", 1), Kind::Allreduce, GIB)).unwrap();
-    let mut best_us = first.predicted_us;
-    deep(&first, Duration::from_secs(30), &mut |plan| best_us = plan.predicted_us);
+    let found = deep(&first, 30);
+    let best_us = found.last().expect("the deep stage gains").predicted_us;
+    let load = |plan: &Plan| prediction(plan).busiest_us;
+    for plan in &found {
+        assert!(
+            load(plan) <= 1.012 * load(&first) || 1.12 * plan.predicted_us < first.predicted_us
+        );
+    }
     assert!(best_us <= 1.2 * first.bound_us, "{best_us} against {}", first.bound_us);
 }
 

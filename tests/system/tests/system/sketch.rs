@@ -1,15 +1,13 @@
 //! Plans obey their sketches.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use collsynth_formats::topology::{self, Options, load_sketch, read_sketch};
 use collsynth_model::{Buffer, Crossings, Kind, Plan, Policy, Request, Sketch, Topology};
-use collsynth_solve::deep;
 use collsynth_synthesize::quick;
 use itertools::Itertools;
 
-use crate::{GIB, cluster, path_from, request};
+use crate::{GIB, cluster, deep, path_from, request};
 
 fn sketched(topology: &Topology, kind: Kind, size: u64, sketch: &Sketch) -> Request {
     Request {
@@ -22,9 +20,8 @@ fn sketched(topology: &Topology, kind: Kind, size: u64, sketch: &Sketch) -> Requ
 /// The plan of the MILP stages. The greedy one before it must obey the sketch too.
 fn solved(request: &Request, seconds: u64) -> Plan {
     let first = quick(request).unwrap();
-    let mut best = Plan::clone(&first);
-    assert_obeys(&best);
-    deep(&first, Duration::from_secs(seconds), &mut |plan| best = plan.into_inner());
+    assert_obeys(&first);
+    let best = deep(&first, seconds).pop().unwrap();
     assert_eq!(best.method, "sketch");
     assert_obeys(&best);
     best
@@ -150,8 +147,7 @@ fn with_no_sketch_one_is_derived_from_the_graph() {
         method: Some("sketch".into()),
         ..request(&cluster("dgx-a100", 4), Kind::Allgather, GIB)
     };
-    let mut found = Vec::new();
-    deep(&quick(&request).unwrap(), Duration::from_secs(20), &mut |plan| found.push(plan));
+    let found = deep(&quick(&request).unwrap(), 20);
     assert!(found[0].method == "sketch" && found[0].bound_us > 0.9 * found[0].predicted_us);
 }
 
