@@ -1,8 +1,8 @@
 //! The `collsynth` command: arguments and printing only.
 
-// Unlike the standard macros of these names, they go on quietly when the reader has left.
-#[macro_use(print, println)]
-extern crate anstream;
+// First, so that all other modules get its `println!` and `eprintln!`.
+#[macro_use]
+mod terminal;
 
 mod calibrate;
 mod exact;
@@ -56,8 +56,17 @@ fn command() -> clap::Command {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::from_arg_matches(&command().get_matches());
-    let Arguments { json, command } = arguments.unwrap_or_else(|error| error.exit());
+    let arguments =
+        command().try_get_matches().and_then(|matches| Arguments::from_arg_matches(&matches));
+    let Arguments { json, command } = match arguments {
+        Ok(arguments) => arguments,
+        // It quotes the arguments.
+        Err(error) if error.use_stderr() => {
+            eprint!("{error}");
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
     failure::finish(match command {
         Command::Plan(arguments) => plan::run(&arguments, json),
         Command::Exact(command) => exact::run(command, json),

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
+use collsynth_model::printable;
 use collsynth_proto::describe;
 pub use collsynth_proto::describe::time as format_time;
 use comfy_table::{Table, presets};
@@ -23,7 +24,10 @@ pub fn print_table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>)
     if !header.is_empty() {
         table.set_header(header);
     }
-    table.add_rows(rows);
+    // Before the columns are measured.
+    table.add_rows(
+        rows.into_iter().map(|row| Vec::from_iter(row.iter().map(|cell| printable(cell)))),
+    );
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
@@ -49,14 +53,27 @@ pub fn print_all_described(tables: impl IntoIterator<Item = describe::Table>) {
 }
 
 /// A line on stderr that shows long work going on. It draws on a terminal only.
-pub fn spinner(message: String) -> ProgressBar {
+pub struct Spinner(ProgressBar);
+
+impl Spinner {
+    pub fn set_message(&self, message: impl AsRef<str>) {
+        self.0.set_message(printable(message.as_ref()));
+    }
+
+    /// Hides the line while `print` prints.
+    pub fn suspend<T>(&self, print: impl FnOnce() -> T) -> T {
+        self.0.suspend(print)
+    }
+}
+
+pub fn spinner(message: String) -> Spinner {
     let style = ProgressStyle::with_template("{spinner} {elapsed} {msg}");
     let bar = ProgressBar::new_spinner()
         .with_style(style.expect("the template is valid"))
         .with_finish(indicatif::ProgressFinish::AndClear)
-        .with_message(message);
+        .with_message(printable(&message));
     bar.enable_steady_tick(Duration::from_millis(100));
-    bar
+    Spinner(bar)
 }
 
 /// For long output. A reader that leaves early, such as `head`, is no error.

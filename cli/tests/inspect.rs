@@ -1,9 +1,12 @@
 //! `check`, `show` and `export`, as a user runs them.
 
+#[path = "../../tests/needs.rs"]
+mod needs;
+
 use std::process::Command;
 
 use collsynth_formats::topology;
-use collsynth_model::{Collective, Kind, PlanId, Request};
+use collsynth_model::{Collective, Kind, Plan, PlanId, Request};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -88,7 +91,7 @@ fn assert_contains(text: &str, part: &str) {
 }
 
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name).inspect_err(|_| eprintln!("skipped: {name} is not set")).ok()
+    Some(needs::path_from(name)?.display().to_string())
 }
 
 #[test]
@@ -269,4 +272,36 @@ fn the_flaws_of_published_programs_are_named() {
     );
     assert_contains(&check("ncclize_DGX1_ReduceScatter_1_2_2", 0).stderr, "overwrites its input");
     assert_contains(&check("allreduce_1step_4_1", 0).stderr, "add in different orders");
+}
+
+#[test]
+fn control_characters_from_files_and_arguments_are_spelled_out() {
+    const HOSTILE: &str = "x\u{1b}[2J\u{9b}\u{202e}\u{7}y";
+    let folder = Folder::new();
+    folder.write("coll.xml", PAIR.replace("allreduce", HOSTILE));
+    folder.write("name.xml", PAIR.replace("pair", HOSTILE));
+    folder.write("wiring.json", json!({ "gpus": 2, HOSTILE: 1 }).to_string());
+    for arguments in [
+        "check coll.xml",
+        "show name.xml",
+        "topology -t wiring.json",
+        &format!("check {HOSTILE}"),
+        &format!("plan {HOSTILE}"),
+    ] {
+        let ran = folder.run_program(env!("CARGO_BIN_EXE_collsynth"), arguments);
+        let said = ran.stdout + &ran.stderr;
+        assert_contains(&said, r"\u202e");
+        assert!(!said.contains(['\u{1b}', '\u{9b}', '\u{202e}', '\u{7}']), "{said:?}");
+    }
+}
+
+#[test]
+fn json_keeps_control_characters_as_data() {
+    let folder = Folder::new();
+    let plan = collsynth_proto::decode_plan(&folder.plan(Kind::Reduce, false)).unwrap();
+    let plan = Plan { limited_by: "\u{9b}\u{202e}".into(), ..plan };
+    folder.write("plan", collsynth_proto::encode_plan(&collsynth_verify::verify(plan).unwrap()));
+    let printed = folder.run("show plan --json", 0).stdout;
+    assert!(printed.is_ascii(), "{printed:?}");
+    assert_eq!(serde_json::from_str::<Value>(&printed).unwrap()["limited_by"], "\u{9b}\u{202e}");
 }

@@ -56,7 +56,7 @@ pub fn run(arguments: Arguments, json: bool) -> Outcome {
         let bound = bandwidth_bound(topology, &collective.expect("a topology has valid ranks"));
         (kind, Some(bound).filter(|bound| bound.algbw.is_finite()))
     });
-    progress.finish_and_clear();
+    drop(progress);
     if json {
         print_json(&as_json(&loaded, &bounds))
     } else {

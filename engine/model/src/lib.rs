@@ -5,6 +5,7 @@
 
 mod collective;
 mod key;
+mod mark;
 mod plan;
 mod program;
 mod request;
@@ -18,6 +19,7 @@ mod wiring;
 
 pub use collective::{Collective, CollectiveError, Contributors, Custom, CustomOutput, Kind};
 pub use key::*;
+pub use mark::mix;
 pub use plan::{Layout, Plan};
 pub use program::{Block, Buffer, Op, Program, Protocol, RankProgram, Slot, Step, StepRef};
 pub use request::{Request, RequestError, Runtime, RuntimeLimits};
@@ -25,7 +27,7 @@ pub use route::{Resource, Route};
 pub use schedule::{Arrival, Schedule, Transfer};
 pub use size::{SizeError, format_size, parse_size};
 pub use sketch::{Crossings, Policy, Sketch};
-pub use text::{is_printable, printable};
+pub use text::printable;
 pub use topology::Topology;
 pub use wiring::{
     Calibration, Generation, Link, LinkKind, MAX_BANDWIDTH, SharedCap, SwitchKind, TopologyError,
