@@ -32,6 +32,7 @@ async fn fetch(server: &str, id: &str) -> anyhow::Result<PathBuf> {
     let options = ConnectOptions {
         token_file: variable("COLLSYNTH_TOKEN_FILE").map(PathBuf::from),
         ca_file: variable("COLLSYNTH_CA_FILE").map(PathBuf::from),
+        insecure: variable("COLLSYNTH_INSECURE").is_some_and(|value| value == "1"),
     };
     let client = Client::connect(server, &options).await?;
     let jobs = private_folder("jobs")?;

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 pub const INDEX: &str = "job.json";
 const FORMAT_VERSION: u32 = 1;
 
-/// Fetches the job's plans, and gives `write` each file's name and content.
+/// Fetches the job's plans, and gives `write` each file's name and content, the index last.
 pub async fn write_files(
     client: &Client,
     id: &str,
@@ -58,6 +58,7 @@ fn index(id: &str, job: &v1::Job, names: &HashMap<UsedPlan, String>) -> Option<V
     Some(json!({
         "format_version": FORMAT_VERSION,
         "id": id,
+        "job_version": job.version,
         "runtime": runtime_name(spec.runtime),
         "ranks": Value::from_iter(places),
         "groups": Value::from_iter(groups),

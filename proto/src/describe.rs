@@ -113,6 +113,14 @@ pub fn plans(plans: &[v1::PlanSummary]) -> Table {
     Table { header, rows: plans.iter().map(row).collect() }
 }
 
+pub fn bans(bans: &[v1::Ban]) -> Table {
+    let row = |ban: &v1::Ban| {
+        let reason = if ban.reason.is_empty() { NOTHING } else { &ban.reason };
+        vec![format!("{:.12}", ban.plan_id), date(ban.create_time), reason.into()]
+    };
+    Table { header: &["banned plan", "since", "reason"], rows: bans.iter().map(row).collect() }
+}
+
 pub fn runs(runs: &[v1::Run]) -> Table {
     let row = |run: &v1::Run| {
         let result = match &run.ending {

@@ -68,6 +68,14 @@ pub fn plan(plan: &v1::PlanSummary) -> Value {
     })
 }
 
+pub fn ban(ban: &v1::Ban) -> Value {
+    json!({
+        "plan_id": ban.plan_id,
+        "reason": ban.reason,
+        "create_time": ban.create_time.map(|time| time.to_string()),
+    })
+}
+
 pub fn run(run: &v1::Run) -> Value {
     let (measured, failure) = match &run.ending {
         Some(Ending::Measurement(v1::Measurement { device, size, measured_us })) => {

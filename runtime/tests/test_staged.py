@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 
@@ -58,3 +59,10 @@ def test_ranks_with_different_jobs_take_nccl(job, staged):
     outcome = job("sums()", **JOB, last={"COLLSYNTH_JOB_DIR": staged.parent})
     [warning] = outcome.warnings
     assert outcome.count("on_plan") == 0 and "disagree on the staged job" in warning
+
+
+def test_a_job_that_was_staged_in_format_1_runs(job):
+    folder = Path(__file__).parents[2] / "cli/tests/samples/staged-1"
+    program = "Collective(world(), 'Broadcast', 1024).issue().check()"
+    outcome = job(program, 3, COLLSYNTH_JOB_DIR=folder)
+    assert {(row["plan_id"][:8], row["on_plan"]) for row in outcome.rows} == {("a4a82603", 1)}

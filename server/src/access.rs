@@ -1,18 +1,21 @@
 //! Who may make which calls, and how often.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZeroU32;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use axum::middleware::Next;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use governor::{DefaultKeyedRateLimiter, Quota};
+use nix::unistd::Uid;
 use sha2::{Digest, Sha256};
 use tonic::service::Interceptor;
 use tonic::{Code, Request, Status};
 
 use crate::errors::status;
+use crate::listener::Peer;
 
 const SHORTEST_TOKEN: usize = 16;
 
@@ -93,7 +96,30 @@ impl FromStr for Tokens {
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Caller {
     Token(TokenHash),
-    Address(Option<IpAddr>),
+    Peer(Peer),
+}
+
+/// Tells apart those who share the queue.
+pub fn caller_of<T>(request: &Request<T>) -> i64 {
+    let mut hasher = DefaultHasher::new();
+    request.extensions().get::<Caller>().hash(&mut hasher);
+    hasher.finish().cast_signed()
+}
+
+/// Marks a call that does more than read, or ask for plans.
+#[derive(Clone)]
+struct Change;
+
+pub async fn note_change(
+    mut request: axum::extract::Request,
+    next: Next,
+) -> axum::response::Response {
+    let (service, method) = request.uri().path().rsplit_once('/').unwrap_or_default();
+    let reads = method.starts_with("Get") || method.starts_with("List");
+    if !reads && service != "/collsynth.v1.Planner" {
+        request.extensions_mut().insert(Change);
+    }
+    next.run(request).await
 }
 
 /// Checks a call's headers, before its message is read.
@@ -117,6 +143,7 @@ impl Gate {
                 return Err(status(Code::ResourceExhausted, "RATE_LIMITED", message));
             }
             request.extensions_mut().insert(role);
+            request.extensions_mut().insert(caller);
             least.require(&request).map(|()| request)
         }
     }
@@ -127,8 +154,15 @@ impl Gate {
 
     fn identify(&self, request: &Request<()>) -> Result<(Caller, Role), Status> {
         let Some(Tokens(tokens)) = &self.tokens else {
-            let address = request.remote_addr().map(|address| address.ip());
-            return Ok((Caller::Address(address), Role::Operator));
+            let peer = request.extensions().get().copied().unwrap_or(Peer::Local(None));
+            let owners = [0, Uid::effective().as_raw()].map(|user| Peer::Local(Some(user)));
+            let is_guest = matches!(peer, Peer::Local(_)) && !owners.contains(&peer);
+            if is_guest && request.extensions().get::<Change>().is_some() {
+                let message =
+                    "this server has no tokens, so only its own user and root may change things";
+                return Err(status(Code::PermissionDenied, "ROLE_TOO_LOW", message));
+            }
+            return Ok((Caller::Peer(peer), Role::Operator));
         };
         let refuse = |reason, message| status(Code::Unauthenticated, reason, message);
         let header = request.metadata().get("authorization");

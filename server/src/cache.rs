@@ -11,6 +11,7 @@ use collsynth_verify::verify;
 use prost::Message;
 use tonic::{Code, Request, Response, Status};
 
+use crate::access::caller_of;
 use crate::arguments::{cut_page, number_token, page_size, token_of_number};
 use crate::errors::{self, invalid, of_store};
 use crate::{Reply, Shared, messages};
@@ -98,6 +99,7 @@ impl Cache for Service {
         &self,
         call: Request<v1::SubmitProgramRequest>,
     ) -> Reply<v1::SubmitProgramResponse> {
+        let demand = self.0.demand(Duration::ZERO, caller_of(&call));
         let v1::SubmitProgramRequest { request, program, pin } = call.into_inner();
         let request = request.ok_or_else(|| invalid("the request is missing"))?;
         let program = program.ok_or_else(|| invalid("the program is missing"))?;
@@ -107,7 +109,7 @@ impl Cache for Service {
         let (request, _) = self.0.resolve(request).await?;
         let candidate = self.0.price_submission(&request, program).await?;
 
-        let key = self.0.enter_resolved(&request, Duration::ZERO).await?.key();
+        let key = self.0.enter_resolved(&request, demand).await?.key();
         // A synthesis that ends with no plan only leaves nothing to beat.
         if !pin
             && let Err(status) = self.0.wait_for_plan(key).await
@@ -136,7 +138,7 @@ impl Shared {
         let request = v1::Request::from(request).encode_to_vec();
         let pricing = self.store.price_submission(
             Submission { request, program: program.encode_to_vec() },
-            self.engine.version,
+            self.engine.pricer.version,
         );
         let verdict = self.unless_stopping(pricing).await?;
         let failed = |why| errors::status(Code::Aborted, Reason::SolverFailed.name(), why);

@@ -30,6 +30,10 @@ pub fn stopping() -> Status {
     status(Code::Unavailable, "SERVER_STOPPING", "the server is stopping")
 }
 
+pub fn panicked(panic: tokio::task::JoinError) -> Status {
+    status(Code::Internal, "INTERNAL", panic)
+}
+
 pub fn evicted() -> Status {
     status(Code::Aborted, "ENTRY_EVICTED", "an operator has evicted the request")
 }
@@ -48,6 +52,7 @@ pub fn of_store(error: Error) -> Status {
         Error::Pinned => (Code::FailedPrecondition, "ENTRY_PINNED"),
         Error::InUse(_) => (Code::FailedPrecondition, "ENTRY_IN_USE"),
         Error::JobDiffers(_) => (Code::AlreadyExists, "JOB_DIFFERS"),
+        Error::NameTaken { .. } => (Code::AlreadyExists, "NAME_TAKEN"),
         Error::JobOver(_) => (Code::FailedPrecondition, "JOB_OVER"),
         Error::CannotRun(_) => (Code::FailedPrecondition, "CANNOT_RUN"),
         Error::Damaged => (Code::DataLoss, "PLAN_DAMAGED"),

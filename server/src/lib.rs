@@ -7,6 +7,7 @@ mod arguments;
 mod cache;
 mod dispatch;
 mod errors;
+mod listener;
 mod lookup;
 mod messages;
 mod metrics;
@@ -24,24 +25,26 @@ use collsynth_model::Request;
 use collsynth_proto::v1::cache_server::CacheServer;
 use collsynth_proto::v1::dispatch_server::DispatchServer;
 use collsynth_proto::v1::planner_server::PlannerServer;
-use collsynth_store::{Changes, Store, Usage, continue_trace};
+use collsynth_store::{Changes, Pricer, Store, Usage, continue_trace};
 use futures::future::LocalBoxFuture;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
+use tonic::Status;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Identity, Server, ServerTlsConfig};
-use tonic::{Code, Status};
+use tonic::transport::Server;
 use tower::ServiceBuilder;
 use tower::limit::GlobalConcurrencyLimitLayer;
 
 use crate::access::{Gate, Role};
 pub use crate::access::{Tokens, TokensError};
+use crate::dispatch::Shapes;
+pub use crate::listener::Tls;
 use crate::lookup::HotFiles;
 use crate::metrics::Metrics;
 use crate::requests::Resolver;
+pub use crate::web::serve_worker_probes;
 
 const PLANNER_MESSAGE_BYTES: usize = 8 << 20;
 /// A submitted program is one message. Only operators get as far as sending one.
@@ -61,14 +64,14 @@ pub struct Config {
     pub limits: Limits,
     /// How long an unused entry or a replaced plan is kept.
     pub retention: Duration,
-    /// Without tokens, every caller is an operator.
+    /// Without tokens, the server's own user and root are operators, as are callers from elsewhere.
     pub tokens: Option<Tokens>,
     pub tls: Option<Tls>,
 }
 
 /// The little that a server needs from the synthesizer, which it does not link.
 pub struct Engine {
-    pub version: u32,
+    pub pricer: Pricer,
     /// Refuses what no method will take.
     pub check: fn(&Request) -> Result<(), String>,
 }
@@ -79,19 +82,8 @@ pub struct Limits {
     pub budget: Duration,
     /// The entries that each stage may have in progress.
     pub queued: u32,
-    /// For each token or, without tokens, each address.
+    /// For each token or, without tokens, each local user or other address.
     pub calls_per_second: std::num::NonZeroU32,
-}
-
-pub struct Tls(ServerTlsConfig);
-
-impl Tls {
-    /// Takes a certificate chain and its key, both as PEM.
-    pub fn new(certificates: &[u8], key: &[u8]) -> anyhow::Result<Self> {
-        let config = ServerTlsConfig::new().identity(Identity::from_pem(certificates, key));
-        Server::builder().tls_config(config.clone())?;
-        Ok(Self(config.timeout(KEEP_ALIVE)))
-    }
 }
 
 /// What the handlers of all services share.
@@ -100,6 +92,7 @@ struct Shared {
     engine: Engine,
     limits: Limits,
     resolver: Resolver,
+    shapes: Shapes,
     cores: Arc<Semaphore>,
     changes: Changes,
     hot_files: HotFiles,
@@ -124,7 +117,7 @@ impl Shared {
             let _turn = turn;
             work()
         });
-        working.await.map_err(|panic| errors::status(Code::Internal, "INTERNAL", panic))?
+        working.await.map_err(errors::panicked)?
     }
 }
 
@@ -151,6 +144,7 @@ async fn serve_until_stopped(
         engine,
         limits,
         resolver: Resolver::default(),
+        shapes: Shapes::default(),
         cores: Arc::new(Semaphore::new(
             2 * std::thread::available_parallelism().map_or(1, usize::from),
         )),
@@ -161,6 +155,7 @@ async fn serve_until_stopped(
         is_ready: AtomicBool::default(),
         stop: stop.clone(),
     });
+    let incoming = listener::connections(listener, tls, tokens.is_none())?;
     let gate = Arc::new(Gate::new(tokens, limits.calls_per_second));
     let planner = PlannerServer::new(planner::Service(shared.clone()))
         .max_decoding_message_size(PLANNER_MESSAGE_BYTES);
@@ -169,7 +164,7 @@ async fn serve_until_stopped(
     let dispatch = DispatchServer::new(dispatch::Service(shared.clone()))
         .max_decoding_message_size(PLANNER_MESSAGE_BYTES);
     let (health, health_service) = tonic_health::server::health_reporter();
-    shared.report_readiness(&health, true).await;
+    shared.report_readiness(&health, shared.can_serve_a_miss().await).await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(collsynth_proto::DESCRIPTORS)
@@ -183,16 +178,13 @@ async fn serve_until_stopped(
         .add_service(InterceptedService::new(dispatch, gate.clone().admitting(Role::Agent)))
         .add_service(InterceptedService::new(cache, gate.clone().admitting(Role::Operator)))
         .into_axum_router()
+        .layer(axum::middleware::from_fn(access::note_change))
         .layer(axum::middleware::from_fn_with_state(shared.clone(), metrics::count_call))
         .merge(web::routes(&shared, &gate))
         .fallback(web::not_found);
 
-    let mut server = Server::builder().accept_http1(true);
-    if let Some(Tls(tls)) = tls {
-        server = server.tls_config(tls)?;
-    }
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-    let serving = server
+    let serving = Server::builder()
+        .accept_http1(true)
         .trace_fn(|request| {
             let parent = request.headers().get("traceparent").and_then(|value| value.to_str().ok());
             continue_trace(tracing::info_span!("call", path = request.uri().path()), parent)

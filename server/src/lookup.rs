@@ -13,15 +13,28 @@ const HOT_FILE_BYTES: u64 = 512 << 20;
 
 impl Shared {
     pub async fn entry(&self, key: RequestKey) -> Result<Entry, Status> {
-        self.store.entry(key).await.map_err(of_store)?.ok_or_else(errors::evicted)
+        self.priced_entry(key).await?.ok_or_else(errors::evicted)
+    }
+
+    /// No answer and no job rests on an older engine's times.
+    pub async fn priced_entry(&self, key: RequestKey) -> Result<Option<Entry>, Status> {
+        let entry = self.store.entry(key).await.map_err(of_store)?;
+        if entry.as_ref().is_none_or(|entry| !entry.has_old_price(self.engine.pricer)) {
+            return Ok(entry);
+        }
+        let _turn = self.cores.acquire().await;
+        self.store.reprice(key, self.engine.pricer).await.map_err(of_store)?;
+        self.store.entry(key).await.map_err(of_store)
     }
 
     pub async fn entry_in_full(&self, prefix: &str) -> Result<v1::GetEntryResponse, Status> {
         let key = self.find_entry(prefix).await?;
         self.record_usage().await;
+        let entry = self.priced_entry(key).await?.map(messages::entry);
         let plans = self.store.plans_of(key).await.map_err(of_store)?;
         Ok(v1::GetEntryResponse {
-            entry: Some(messages::entry(self.entry(key).await?)),
+            entry,
+            bans: self.store.bans_of(key).await.map_err(of_store)?,
             plans: plans.into_iter().map(messages::plan).collect(),
             runs: self.store.runs_of_entry(key).await.map_err(of_store)?,
         })

@@ -98,6 +98,8 @@ impl Metrics {
 fn register_stats(registry: &mut Registry, stats: &Stats) {
     registry.register("hits", "Requests that found a plan", ConstCounter::new(stats.hits as u64));
     registry.register("misses", "Requests that found none", ConstCounter::new(stats.misses as u64));
+    let faults = ConstCounter::new(stats.engine_faults as u64);
+    registry.register("engine_faults", "Schedules that a bug in the engine has cost", faults);
     for (name, help, value) in [
         ("entries", "Requests in the cache", stats.entries),
         ("failed_entries", "Those whose last synthesis failed", stats.failed_entries),

@@ -10,7 +10,7 @@ use collsynth_store::{PIECE_BYTES, Waiter};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status};
 
-use crate::access::Role;
+use crate::access::{Role, caller_of};
 use crate::arguments::duration;
 use crate::errors::{self, invalid, over_limit};
 use crate::{Shared, messages};
@@ -31,7 +31,7 @@ impl Planner for Service {
         call: Request<v1::RequestPlanRequest>,
     ) -> Result<Response<v1::RequestPlanResponse>, Status> {
         Role::Scheduler.require(&call)?;
-        self.0.request_plan(call.into_inner()).await.map(Response::new)
+        self.0.request_plan(caller_of(&call), call.into_inner()).await.map(Response::new)
     }
 
     async fn request_plans(
@@ -39,11 +39,11 @@ impl Planner for Service {
         call: Request<v1::RequestPlansRequest>,
     ) -> Result<Response<v1::RequestPlansResponse>, Status> {
         Role::Scheduler.require(&call)?;
-        let requests = call.into_inner().requests;
+        let (caller, requests) = (caller_of(&call), call.into_inner().requests);
         if requests.len() > MOST_REQUESTS {
             return Err(over_limit(format!("one call may hold {MOST_REQUESTS} requests")));
         }
-        let answers = stream::iter(requests).map(|request| self.0.request_plan(request));
+        let answers = stream::iter(requests).map(|request| self.0.request_plan(caller, request));
         let responses = answers.buffered(REQUESTS_AT_ONCE).try_collect().await?;
         Ok(Response::new(v1::RequestPlansResponse { responses }))
     }
@@ -80,10 +80,12 @@ impl Planner for Service {
 impl Shared {
     async fn request_plan(
         &self,
+        caller: i64,
         v1::RequestPlanRequest { request, budget, no_wait }: v1::RequestPlanRequest,
     ) -> Result<v1::RequestPlanResponse, Status> {
         let request = request.ok_or_else(|| invalid("the request is missing"))?;
-        let (mut entry, notes) = self.enter(request, self.budget(budget)?).await?;
+        let demand = self.demand(self.budget(budget)?, caller);
+        let (mut entry, notes) = self.enter(request, demand).await?;
         self.count_request(&entry);
         errors::check_has_hope(&entry)?;
         let cached = entry.plan.is_some();

@@ -36,47 +36,43 @@ impl Default for Resolver {
 }
 
 impl Shared {
-    /// The request's entry, with all the work that `budget` needs done or queued, and the notes on
+    /// The request's entry, with all the work that `demand` needs done or queued, and the notes on
     /// how its topology was read.
     pub async fn enter(
         &self,
         message: v1::Request,
-        budget: Duration,
+        demand: Demand,
     ) -> Result<(Entry, Vec<String>), Status> {
         let hash = Sha256::digest(message.encode_to_vec()).into();
         if let Some(Known { key, notes }) = self.resolver.known.get(&hash)
-            && let Some(entry) = self.covering_entry(key, budget).await?
+            && let Some(entry) = self.covering_entry(key, demand).await?
         {
             return Ok((entry, notes.to_vec()));
         }
         let (request, notes) = self.resolve(message).await?;
         let key = request.key();
         self.resolver.known.insert(hash, Known { key, notes: notes.as_slice().into() });
-        Ok((self.enter_resolved(&request, budget).await?, notes))
+        Ok((self.enter_resolved(&request, demand).await?, notes))
     }
 
-    pub async fn enter_resolved(
-        &self,
-        request: &Request,
-        budget: Duration,
-    ) -> Result<Entry, Status> {
-        if let Some(entry) = self.covering_entry(request.key(), budget).await? {
+    pub async fn enter_resolved(&self, request: &Request, demand: Demand) -> Result<Entry, Status> {
+        if let Some(entry) = self.covering_entry(request.key(), demand).await? {
             return Ok(entry);
         }
-        self.store.request(request, self.demand(budget), self.limits.queued).await.map_err(of_store)
+        self.store.request(request, demand, self.limits.queued).await.map_err(of_store)
     }
 
-    fn demand(&self, budget: Duration) -> Demand {
-        Demand { budget, engine_version: self.engine.version }
+    pub fn demand(&self, budget: Duration, caller: i64) -> Demand {
+        Demand { budget, engine_version: self.engine.pricer.version, caller }
     }
 
     async fn covering_entry(
         &self,
         key: RequestKey,
-        budget: Duration,
+        demand: Demand,
     ) -> Result<Option<Entry>, Status> {
-        let entry = self.store.entry(key).await.map_err(of_store)?;
-        Ok(entry.filter(|entry| entry.covers(self.demand(budget))))
+        let entry = self.priced_entry(key).await?;
+        Ok(entry.filter(|entry| entry.covers(demand)))
     }
 
     pub async fn wait_for_plan(&self, key: RequestKey) -> Result<Entry, Status> {

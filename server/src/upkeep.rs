@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use collsynth_proto::v1::{cache_server, dispatch_server, planner_server};
 use collsynth_store::{Entry, Usage};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
@@ -14,6 +14,7 @@ use crate::Shared;
 use crate::access::Gate;
 
 const TICK: Duration = Duration::from_secs(1);
+const SLOW_ANSWER: Duration = Duration::from_secs(2);
 /// Each write rewrites the row of every entry that was hit, however often it was.
 const USAGE_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(60);
@@ -36,18 +37,34 @@ impl Shared {
         self.is_ready.load(Ordering::Relaxed)
     }
 
+    /// The database takes writes, and a worker lives.
+    pub async fn can_serve_a_miss(&self) -> bool {
+        let has_worker = timeout(SLOW_ANSWER, self.store.has_worker(self.engine.pricer.version));
+        // When all connections are busy, the last answer stands.
+        self.store.takes_writes()
+            && has_worker.await.map_or(self.is_ready(), |has| has.unwrap_or(false))
+    }
+
     /// Never returns.
     pub async fn keep_up(&self, health: &HealthReporter, gate: &Gate, retention: Duration) {
         let tick = async {
             loop {
                 sleep(TICK).await;
-                let is_ready = self.store.is_reachable().await;
+                let is_ready = self.can_serve_a_miss().await;
                 if is_ready != self.is_ready() {
-                    tracing::warn!("the database is {}", if is_ready { "back" } else { "down" });
+                    tracing::warn!(
+                        is_ready,
+                        "a miss needs a database that takes writes, and a worker"
+                    );
                     self.report_readiness(health, is_ready).await;
                 }
                 self.changes.forget_unwatched();
-                if is_ready {
+            }
+        };
+        let release = async {
+            loop {
+                sleep(TICK).await;
+                if self.store.takes_writes() {
                     // A failure is mended at the next tick.
                     _ = self.store.release_jobs().await;
                     _ = self.store.fail_runs_of_silent_nodes().await;
@@ -57,7 +74,7 @@ impl Shared {
         let count = async {
             loop {
                 sleep((retention / 4).clamp(TICK, USAGE_PAUSE)).await;
-                if self.is_ready() {
+                if self.store.takes_writes() {
                     self.record_usage().await;
                 }
             }
@@ -72,7 +89,17 @@ impl Shared {
                 }
             }
         };
-        tokio::join!(self.changes.listen(&self.store), tick, count, sweep);
+        // A request does not wait for this. It keeps lists and metrics true.
+        let reprice = async {
+            loop {
+                for key in self.store.with_old_prices(self.engine.pricer).await.unwrap_or_default()
+                {
+                    _ = self.store.reprice(key, self.engine.pricer).await;
+                }
+                sleep(LONGEST_SWEEP_PAUSE).await;
+            }
+        };
+        tokio::join!(self.changes.listen(&self.store), tick, release, count, sweep, reprice);
     }
 
     pub fn usage(&self) -> MutexGuard<'_, Usage> {

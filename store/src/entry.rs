@@ -45,6 +45,8 @@ pub struct Entry {
     #[sqlx(skip)]
     pub plan: Option<PlanSummary>,
     pub pinned: bool,
+    /// The engine version that priced `plan`.
+    pub(crate) priced_by: Option<i32>,
     pub(crate) engine_version: i32,
     pub(crate) budget_ms: i64,
     searched_ms: i64,
@@ -119,7 +121,7 @@ macro_rules! select_entries {
             "select e.key, number, collective, root, ranks, nodes, size, in_place, runtime,
                 only_method, pinned_id is not null as pinned, e.engine_version, budget_ms,
                 searched_ms, at_bound, state, stage, failure_reason, failure_message, syntheses,
-                hits, created_at, e.used_at,
+                hits, created_at, e.used_at, plans.engine_version as priced_by,
                 id, method, predicted_us, bound_us, limited_by, nccl_us, use_nccl, file_bytes
             from entries e left join plans on id = coalesce(pinned_id, best_id) ",
             $rest

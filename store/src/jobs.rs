@@ -1,4 +1,4 @@
-//! Jobs: fixed once, held until they end or expire, and then let go.
+//! Jobs: fixed once, but for plans that are withdrawn, held until they end or expire, and then let go.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
@@ -11,7 +11,7 @@ use sqlx::PgConnection;
 use sqlx::types::chrono::{DateTime, Utc};
 
 use crate::runs::{self, NewRun};
-use crate::{Error, Result, Store};
+use crate::{Error, Registered, Result, Store};
 
 /// A job whose bindings have been chosen.
 pub struct NewJob<'a> {
@@ -22,6 +22,8 @@ pub struct NewJob<'a> {
     pub plans: BTreeSet<PlanId>,
     /// Each with the job's GPUs on it.
     pub nodes: Vec<(v1::Staging, Vec<u32>)>,
+    /// The nodes as they were when the plans were chosen.
+    pub wirings: Vec<&'a Registered>,
     pub runs: Vec<NewRun>,
     pub lifetime: Duration,
 }
@@ -116,9 +118,9 @@ impl Store {
         }
     }
 
-    /// Does nothing if the id is taken, or if one of the plans has gone since it was chosen.
+    /// Does nothing if the id is taken, or if a plan has gone or a node has changed since the choice.
     pub async fn fix_job(&self, job: NewJob<'_>) -> Result<()> {
-        let NewJob { id, spec, bindings, plans, nodes, runs, lifetime } = job;
+        let NewJob { id, spec, bindings, plans, nodes, wirings, runs, lifetime } = job;
         let plans: Vec<_> = plans.into_iter().map(|plan| plan.0).collect();
         let fallbacks = bindings.iter().filter(|binding| binding.fallback.is_some()).count();
         let fixed = v1::Job { spec: Some(spec.clone()), bindings, ..v1::Job::default() };
@@ -138,6 +140,15 @@ impl Store {
         if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
             return Ok(());
         }
+        let unchanged = sqlx::query(
+            "select from nodes join unnest($1::text[], $2::bytea[]) known (name, hash) using (name)
+            where sha256(topology) = hash order by name for share of nodes",
+        )
+        .bind(Vec::from_iter(wirings.iter().map(|node| node.name.as_str())))
+        .bind(Vec::from_iter(wirings.iter().map(|node| Sha256::digest(&node.topology).to_vec())));
+        if unchanged.execute(&mut *transaction).await?.rows_affected() < wirings.len() as u64 {
+            return Ok(());
+        }
         let hold = sqlx::query(
             "insert into job_plans
             select $1, id from plans where id = any($2) order by id for key share",
@@ -152,8 +163,9 @@ impl Store {
     }
 
     pub async fn job(&self, id: &str) -> Result<v1::Job> {
-        let fixed = sqlx::query_scalar("select fixed from jobs where id = $1").bind(id);
-        let fixed: Vec<u8> = fixed.fetch_optional(&self.pool).await?.ok_or_else(|| no_job(id))?;
+        let fixed = sqlx::query_as("select fixed, version from jobs where id = $1").bind(id);
+        let (fixed, version): (Vec<u8>, _) =
+            fixed.fetch_optional(&self.pool).await?.ok_or_else(|| no_job(id))?;
         let nodes = "select node, state, message from job_nodes where job = $1 order by node";
         let nodes = sqlx::query_as(nodes).bind(id).fetch_all(&self.pool).await?;
         let nodes =
@@ -161,6 +173,7 @@ impl Store {
         Ok(v1::Job {
             summary: Some(self.job_summary(id).await?),
             stagings: nodes.collect(),
+            version,
             runs: self.runs_of_job(id).await?,
             ..v1::Job::decode(fixed.as_slice()).map_err(Error::database)?
         })
@@ -216,6 +229,44 @@ impl Store {
         release.execute(&self.pool).await?;
         Ok(())
     }
+}
+
+/// Has each binding that uses a plan fall back if `objection` gives a reason. The job's nodes then
+/// stage it again.
+pub(crate) async fn withdraw_plans(
+    transaction: &mut PgConnection,
+    id: &str,
+    mut objection: impl FnMut(&v1::JobSpec, &v1::Binding) -> Option<v1::Failure>,
+) -> Result<()> {
+    let fixed =
+        sqlx::query_scalar("select fixed from jobs where id = $1 for no key update").bind(id);
+    let fixed: Vec<u8> = fixed.fetch_one(&mut *transaction).await?;
+    let mut job = v1::Job::decode(fixed.as_slice()).map_err(Error::database)?;
+    let (spec, mut withdrawn) = (job.spec.as_ref().ok_or_else(|| no_job(id))?, 0);
+    for binding in job.bindings.iter_mut().filter(|binding| binding.fallback.is_none()) {
+        binding.fallback = objection(spec, binding);
+        withdrawn += i32::from(binding.fallback.is_some());
+    }
+    if withdrawn > 0 {
+        tracing::warn!(job = id, withdrawn, "bindings of a live job fall back to NCCL");
+        // Setting `released` tells the agents.
+        sqlx::query(
+            "with job as (
+                update jobs set fixed = $2, fallbacks = fallbacks + $3, version = default, revised = true
+                where id = $1
+            )
+            update job_nodes set state = $4, message = '', released = released
+            where job = $1 and state <> $5",
+        )
+        .bind(id)
+        .bind(job.encode_to_vec())
+        .bind(withdrawn)
+        .bind(v1::StagingState::Waiting as i32)
+        .bind(v1::StagingState::NotNeeded as i32)
+        .execute(transaction)
+        .await?;
+    }
+    Ok(())
 }
 
 async fn insert_nodes(

@@ -2,12 +2,15 @@
 //!
 //! Internal to collsynth: this interface may change in any release.
 
+mod bans;
 mod changes;
+mod database;
 mod entry;
 mod jobs;
 mod nodes;
 mod operator;
 mod plans;
+mod prices;
 mod private;
 mod queue;
 mod reads;
@@ -18,22 +21,23 @@ mod torch;
 mod trace;
 mod upkeep;
 
-use std::str::FromStr;
 use std::time::Duration;
 
 use collsynth_model::RequestKey;
 use graphile_worker::WorkerUtils;
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{Connection, PgConnection, PgPool};
+use sqlx::PgPool;
+use tokio::sync::watch;
 
 pub use crate::changes::{Changes, Waiter};
+pub use crate::database::Database;
 pub use crate::entry::{Entry, Filter, PlanSummary, Stage, State};
 pub use crate::jobs::{JobFilter, NewJob};
 pub use crate::nodes::{Registered, SILENCE};
 pub use crate::operator::Prefix;
 pub use crate::plans::{Author, Candidate, PIECE_BYTES, Published, Unfit};
+pub use crate::prices::Pricer;
 pub use crate::private::PrivatePostgres;
-pub use crate::queue::{Queued, Slots, Task};
+pub use crate::queue::{Lane, Queued, Slots, Task};
 use crate::reads::Reads;
 pub use crate::runs::NewRun;
 pub use crate::submissions::{Submission, Verdict};
@@ -42,9 +46,7 @@ pub use crate::trace::continue_trace;
 pub use crate::upkeep::{Stats, Usage};
 
 const CONNECTIONS: u32 = 10;
-const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A connection in constant use is not tested first, which would double the cost of a hit.
-const TEST_WHEN_IDLE: Duration = Duration::from_millis(500);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -70,6 +72,8 @@ pub enum Error {
     JobDiffers(String),
     #[error("job {0} has ended or expired: take a new id")]
     JobOver(String),
+    #[error("a live agent on {host:?} has the name {node}: give this one another with --node")]
+    NameTaken { node: String, host: String },
     #[error("{0}")]
     CannotRun(String),
 }
@@ -92,45 +96,6 @@ impl From<sqlx::Error> for Error {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Where a Postgres database is.
-#[derive(Clone)]
-pub struct Database(PgConnectOptions);
-
-impl FromStr for Database {
-    type Err = anyhow::Error;
-
-    /// The error does not repeat the URL, which may hold a password.
-    fn from_str(url: &str) -> anyhow::Result<Self> {
-        let is_postgres = url.starts_with("postgres://") || url.starts_with("postgresql://");
-        anyhow::ensure!(is_postgres, "the database URL must start with postgres://");
-        let options = url.parse().map_err(|error| anyhow::anyhow!("bad database URL: {error}"))?;
-        Ok(Self(options))
-    }
-}
-
-impl Database {
-    fn pool(&self, connections: u32) -> PgPool {
-        PgPoolOptions::new()
-            .max_connections(connections)
-            .acquire_timeout(ACQUIRE_TIMEOUT)
-            .after_connect(|connection, _| {
-                // A process that freezes inside a transaction must not keep its entry locked.
-                let limit = sqlx::query("set idle_in_transaction_session_timeout = '15s'");
-                Box::pin(async move { limit.execute(connection).await.map(drop) })
-            })
-            .test_before_acquire(false)
-            .before_acquire(|connection, metadata| {
-                Box::pin(async move {
-                    if metadata.idle_for > TEST_WHEN_IDLE {
-                        connection.ping().await?;
-                    }
-                    Ok(true)
-                })
-            })
-            .connect_lazy_with(self.0.clone())
-    }
-}
-
 /// A pool of connections. Cheap to clone.
 #[derive(Clone)]
 pub struct Store {
@@ -138,36 +103,43 @@ pub struct Store {
     pool: PgPool,
     queue: WorkerUtils,
     reads: Reads,
+    takes_writes: watch::Receiver<bool>,
 }
 
 impl Store {
     /// Brings the schema up to date. One that is newer than this program is left as it is.
     pub async fn connect(database: &Database) -> Result<Self> {
-        // Unlike a pool, one connection tells why it cannot be made.
-        let connecting = PgConnection::connect_with(&database.0);
-        let mut connection = tokio::time::timeout(4 * ACQUIRE_TIMEOUT, connecting)
-            .await
-            .map_err(Error::database)??;
-        let pool = database.pool(CONNECTIONS);
-        let queue = WorkerUtils::new(pool.clone(), queue::SCHEMA);
+        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, database.connect());
+        let mut connection = connecting.await.map_err(Error::database)??;
+        let (_, not_yet_watched) = watch::channel(true);
+        let store = Self::on(database, not_yet_watched);
 
-        // One lock for all migrations. It ends with the connection.
+        // One lock for all migrations. A failure ends the connection, and so the lock.
         let lock = sqlx::query("select pg_advisory_lock(hashtext('collsynth migrations'))");
         lock.execute(&mut connection).await?;
         let mut migrator = sqlx::migrate!("../migrations");
         migrator.set_ignore_missing(true).set_locking(false);
         migrator.run_direct(None, &mut connection, false).await.map_err(Error::database)?;
-        queue.migrate().await.map_err(Error::database)?;
-        let store =
-            Self { database: database.clone(), reads: Reads::start(pool.clone()), pool, queue };
+        store.queue.migrate().await.map_err(Error::database)?;
         store.move_torch_entries().await?;
-        connection.close().await?;
-        Ok(store)
+        sqlx::query("select pg_advisory_unlock_all()").execute(&mut connection).await?;
+        Ok(Self { takes_writes: database.watch(connection), ..store })
     }
 
-    pub async fn is_reachable(&self) -> bool {
-        let answer = sqlx::query("select").execute(&self.pool);
-        matches!(tokio::time::timeout(ACQUIRE_TIMEOUT, answer).await, Ok(Ok(_)))
+    fn on(database: &Database, takes_writes: watch::Receiver<bool>) -> Self {
+        let pool = database.pool(CONNECTIONS);
+        let (queue, reads) =
+            (WorkerUtils::new(pool.clone(), queue::SCHEMA), Reads::start(pool.clone()));
+        Self { database: database.clone(), pool, queue, reads, takes_writes }
+    }
+
+    pub fn with_own_pool(&self) -> Self {
+        Self::on(&self.database, self.takes_writes.clone())
+    }
+
+    /// As of the last probe.
+    pub fn takes_writes(&self) -> bool {
+        *self.takes_writes.borrow()
     }
 }
 

@@ -6,12 +6,12 @@ use collsynth_proto::v1;
 use prost::Message;
 use sqlx::types::chrono::{DateTime, Utc};
 
-use crate::{Error, Result, Store};
+use crate::{Error, Result, Store, jobs};
 
 /// A node whose agent has not called for this long gets no plans and no runs.
 pub const SILENCE: Duration = Duration::from_secs(15);
 
-#[derive(sqlx::FromRow)]
+#[derive(Clone, sqlx::FromRow)]
 pub struct Registered {
     pub name: String,
     /// A `v1::TopologySource`.
@@ -21,27 +21,62 @@ pub struct Registered {
 }
 
 impl Store {
-    /// Of `node`, this keeps the name, the GPUs, the wiring and the device.
-    pub async fn register_node(
+    /// Of `node`, this keeps the GPUs and the wiring. If the topology has changed, `judge` gets the
+    /// old one, and makes what objects to the plans of live jobs that no longer fit.
+    pub async fn register_node<Objection>(
         &self,
+        call: &v1::RegisterNodeRequest,
         node: &v1::Node,
-        topology: &v1::TopologySource,
-    ) -> Result<()> {
+        judge: impl FnOnce(&[u8]) -> Objection,
+    ) -> Result<()>
+    where
+        Objection: FnMut(&v1::JobSpec, &v1::Binding) -> Option<v1::Failure>,
+    {
         // An agent that comes back must not pick up a run that it was too silent to keep.
         self.fail_runs_of_silent_nodes().await?;
-        sqlx::query(
-            "insert into nodes (name, topology, gpus, wiring, device) values ($1, $2, $3, $4, $5)
-            on conflict (name) do update
-            set topology = $2, gpus = $3, wiring = $4, device = $5, seen_at = now()",
+        let name = call.node.as_str();
+        let topology = call.topology.as_ref().map(Message::encode_to_vec).unwrap_or_default();
+        let mut transaction = self.pool.begin().await?;
+        // This locks the row, and returns it as it was.
+        let (old, agent, host, silent): (Vec<u8>, String, String, bool) = sqlx::query_as(
+            "insert into nodes (name, topology, gpus, wiring, device) values ($1, $2, 0, '', '')
+            on conflict (name) do update set gpus = nodes.gpus
+            returning topology, agent, host, seen_at <= now() - $3",
         )
-        .bind(&node.name)
-        .bind(topology.encode_to_vec())
+        .bind(name)
+        .bind(&topology)
+        .bind(SILENCE)
+        .fetch_one(&mut *transaction)
+        .await?;
+        let is_known = !agent.is_empty() && !call.agent.is_empty();
+        let is_same_agent = if is_known { agent == call.agent } else { old == topology };
+        if !silent && !is_same_agent {
+            return Err(Error::NameTaken { node: name.into(), host });
+        }
+        sqlx::query(
+            "update nodes set topology = $2, gpus = $3, wiring = $4, device = $5, agent = $6, host = $7,
+                seen_at = now()
+            where name = $1",
+        )
+        .bind(name)
+        .bind(&topology)
         .bind(node.gpus as i32)
         .bind(&node.wiring)
-        .bind(&node.device)
-        .execute(&self.pool)
+        .bind(&call.device)
+        .bind(&call.agent)
+        .bind(&call.host)
+        .execute(&mut *transaction)
         .await?;
-        Ok(())
+        if old != topology {
+            let live = "select job from job_nodes where node = $1 and not released order by job";
+            let live: Vec<String> =
+                sqlx::query_scalar(live).bind(name).fetch_all(&mut *transaction).await?;
+            let mut objection = judge(&old);
+            for job in live {
+                jobs::withdraw_plans(&mut transaction, &job, &mut objection).await?;
+            }
+        }
+        Ok(transaction.commit().await?)
     }
 
     /// Those of the named nodes that have registered.
@@ -78,31 +113,39 @@ impl Store {
 
     /// Notes that the agent lives, and how far it is with its jobs. One that was silent must
     /// register again, since its node may have changed meanwhile.
-    pub async fn check_in(&self, node: &str, jobs: &[v1::JobReport]) -> Result<()> {
+    pub async fn check_in(&self, node: &str, agent: &str, jobs: &[v1::JobReport]) -> Result<()> {
+        // An agent that knows no versions never stages a job again.
         let seen = sqlx::query(
-            "with staging as (
+            "with seen as (
+                update nodes set seen_at = now()
+                where name = $1 and seen_at > now() - $2 and agent = $7 returning name
+            ), staging as (
                 update job_nodes old set state = new.state, message = new.message
-                from unnest($3::text[], $4::integer[], $5::text[]) new (job, state, message)
-                where old.job = new.job and node = $1 and not released
+                from seen, jobs, unnest($3::text[], $4::integer[], $5::text[], $6::text[])
+                    new (job, state, message, version)
+                where old.job = new.job and id = new.job and node = name and not old.released
+                    and (new.version = jobs.version or new.version = '' and not revised)
                     and (old.state, old.message) <> (new.state, new.message)
             )
-            update nodes set seen_at = now() where name = $1 and seen_at > now() - $2",
+            select from seen",
         )
         .bind(node)
         .bind(SILENCE)
         .bind(jobs.iter().map(|job| job.id.as_str()).collect::<Vec<_>>())
         .bind(jobs.iter().map(|job| job.state).collect::<Vec<_>>())
-        .bind(jobs.iter().map(|job| job.message.as_str()).collect::<Vec<_>>());
+        .bind(jobs.iter().map(|job| job.message.as_str()).collect::<Vec<_>>())
+        .bind(jobs.iter().map(|job| job.version.as_str()).collect::<Vec<_>>())
+        .bind(agent);
         match seen.execute(&self.pool).await?.rows_affected() {
             0 => Err(Error::NotFound(format!("live registration of node {node}"))),
             _ => Ok(()),
         }
     }
 
-    /// The ids of the node's live jobs, oldest first.
-    pub async fn jobs_on(&self, node: &str) -> Result<Vec<String>> {
-        let jobs = sqlx::query_scalar(
-            "select id from job_nodes n join jobs on id = job
+    /// The id and the version of each of the node's live jobs, oldest first.
+    pub async fn jobs_on(&self, node: &str) -> Result<Vec<(String, String)>> {
+        let jobs = sqlx::query_as(
+            "select id, version from job_nodes n join jobs on id = job
             where node = $1 and not n.released and ends_at > now() order by number",
         );
         Ok(jobs.bind(node).fetch_all(&self.pool).await?)

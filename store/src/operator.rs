@@ -47,11 +47,12 @@ impl Prefix {
 }
 
 impl Store {
-    /// The entry that has this key, or a plan with this id.
+    /// The entry that has this key, or has or had a plan with this id.
     pub async fn find_entry(&self, prefix: &Prefix) -> Result<RequestKey> {
         let keys = sqlx::query_scalar(
             "select key from entries where key between $1 and $2
-            union select key from plans where id between $1 and $2 limit 2",
+            union select key from plans where id between $1 and $2
+            union select key from bans where plan_id between $1 and $2 limit 2",
         );
         let keys = keys.bind(prefix.first).bind(prefix.last).fetch_all(&self.pool).await?;
         prefix.only("entry or plan", keys).map(RequestKey)
@@ -65,7 +66,10 @@ impl Store {
         }
     }
 
-    async fn find_plan_or_ban(&self, prefix: &Prefix) -> Result<([u8; 32], Option<String>)> {
+    pub(crate) async fn find_plan_or_ban(
+        &self,
+        prefix: &Prefix,
+    ) -> Result<([u8; 32], Option<String>)> {
         let found = sqlx::query_as(
             "select id, null from plans where id between $1 and $2
             union all select plan_id, reason from bans where plan_id between $1 and $2 limit 2",
@@ -99,25 +103,6 @@ impl Store {
         let delete = sqlx::query("delete from entries where key = $1").bind(key.0);
         delete.execute(&mut *transaction).await?;
         Ok(transaction.commit().await?)
-    }
-
-    /// Bans every plan of the entry that has this one's program. Banning twice does no harm.
-    pub async fn ban(&self, prefix: &Prefix, reason: &str) -> Result<PlanId> {
-        let (id, earlier_ban) = self.find_plan_or_ban(prefix).await?;
-        if earlier_ban.is_none() {
-            let mut transaction = self.pool.begin().await?;
-            let key = lock_entry_of(&mut transaction, PlanId(id)).await?;
-            let banned = sqlx::query_scalar(
-                "insert into bans (plan_id, key, program_hash, reason)
-                select id, key, program_hash, $2 from plans
-                where (key, program_hash) = (select key, program_hash from plans where id = $1)
-                returning plan_id",
-            );
-            let banned = banned.bind(id).bind(reason).fetch_all(&mut *transaction).await?;
-            self.withdraw(&mut transaction, key, &banned).await?;
-            transaction.commit().await?;
-        }
-        Ok(PlanId(id))
     }
 
     /// Does nothing to an entry whose work has ended.

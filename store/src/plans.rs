@@ -1,15 +1,14 @@
 //! Publishing plans, and reading their files.
 
 use collsynth_model::{Plan, PlanId, RequestKey};
-use collsynth_proto::{decode_plan, encode_plan, v1};
-use collsynth_renumber::repriced_us;
+use collsynth_proto::{encode_plan, v1};
 use collsynth_verify::Verified;
 use futures::TryStreamExt;
 use prost::Message;
 use sha2::{Digest, Sha256};
 use sqlx::PgConnection;
 
-use crate::{Error, PlanSummary, Result, Stage, Store, Task, entry, torch};
+use crate::{Error, PlanSummary, Result, Stage, Store, Task, bans, entry};
 
 pub const PIECE_BYTES: usize = 1 << 20;
 
@@ -24,10 +23,11 @@ pub enum Unfit {
 
 /// A verified plan, ready to be stored.
 pub struct Candidate {
-    key: RequestKey,
-    torch_key: Option<RequestKey>,
+    pub(crate) key: RequestKey,
+    pub(crate) torch_key: Option<RequestKey>,
     summary: PlanSummary,
-    program_hash: [u8; 32],
+    pub(crate) program_hash: [u8; 32],
+    pub(crate) marks: Vec<i64>,
     engine_version: u32,
     is_stand_in: bool,
     file: Vec<u8>,
@@ -59,6 +59,7 @@ impl Candidate {
             torch_key: plan.request.torch_key(),
             summary,
             program_hash,
+            marks: bans::marks(plan),
             engine_version,
             is_stand_in: plan.is_stand_in(),
             file,
@@ -92,88 +93,69 @@ pub enum Published {
 
 impl Store {
     /// Stores a plan and points its entry to it, in one transaction, if it beats the best so far.
+    /// The entry's plans must have been repriced.
     pub async fn publish(&self, candidate: &Candidate, author: Author) -> Result<Published> {
         let Candidate { key, summary, .. } = candidate;
         let (ticket, pin) = match author {
             Author::Worker(task) => (Some(task.ticket), false),
             Author::Operator { pin } => (None, pin),
         };
-        // Repricing is too slow to do under the lock, so start again if the incumbent has changed.
-        loop {
-            let incumbent = self.incumbent(candidate).await?;
-            let mut transaction = self.pool.begin().await?;
-            let best: Option<Option<[u8; 32]>> = sqlx::query_scalar(
-                "select best_id from entries
-                where key = $1 and ($2::bigint is null or ticket = $2) for update",
-            )
-            .bind(key.0)
-            .bind(ticket)
-            .fetch_optional(&mut *transaction)
-            .await?;
-            let Some(best) = best else { return Ok(Published::Unwanted) };
-            if best.map(PlanId) != incumbent.map(|(id, _)| id) {
-                continue;
-            }
-            torch::move_bans(&mut transaction, candidate.torch_key, *key).await?;
-            let ban =
-                sqlx::query_scalar("select reason from bans where key = $1 and program_hash = $2");
-            let ban = ban.bind(key.0).bind(candidate.program_hash);
-            if let Some(reason) = ban.fetch_optional(&mut *transaction).await? {
-                return Ok(Published::Banned(reason));
-            }
-            let is_better = incumbent.is_none_or(|(_, time_us)| summary.predicted_us < time_us);
-            if !is_better && !pin {
-                return Ok(Published::NotBetter);
-            }
-
-            insert(&mut transaction, candidate).await?;
-            touch_served(&mut transaction, *key).await?;
-            sqlx::query(
-                "update entries set used_at = now(),
-                    best_id = case when $3 then $2 else best_id end,
-                    pinned_id = case when $4 then $2 else pinned_id end
-                where key = $1",
-            )
-            .bind(key.0)
-            .bind(summary.id)
-            .bind(is_better)
-            .bind(pin)
-            .execute(&mut *transaction)
-            .await?;
-            transaction.commit().await?;
-            return Ok(Published::Stored);
+        let mut transaction = self.pool.begin().await?;
+        sqlx::query(bans::SHARE_LOCK).execute(&mut *transaction).await?;
+        let wanted =
+            "select from entries where key = $1 and ($2::bigint is null or ticket = $2) for update";
+        let wanted = sqlx::query(wanted).bind(key.0).bind(ticket);
+        if wanted.fetch_optional(&mut *transaction).await?.is_none() {
+            return Ok(Published::Unwanted);
         }
+        if let Some(refusal) = bans::refusal(&mut transaction, candidate).await? {
+            transaction.commit().await?;
+            if refusal.has_grown {
+                self.apply_ban(summary.id(), &refusal.reason).await?;
+            }
+            return Ok(Published::Banned(refusal.reason));
+        }
+        // A stand-in loses to any plan of the method that was asked for.
+        let best = sqlx::query_as(
+            "select only_method not in ('', method), predicted_us
+            from entries e join plans on id = best_id where e.key = $1",
+        );
+        let best: Option<(bool, f64)> = best.bind(key.0).fetch_optional(&mut *transaction).await?;
+        let is_better =
+            best.is_none_or(|best| (candidate.is_stand_in, summary.predicted_us) < best);
+        if !is_better && !pin {
+            return Ok(Published::NotBetter);
+        }
+
+        insert(&mut transaction, candidate).await?;
+        touch_served(&mut transaction, *key).await?;
+        sqlx::query(
+            "update entries set used_at = now(),
+                best_id = case when $3 then $2 else best_id end,
+                pinned_id = case when $4 then $2 else pinned_id end
+            where key = $1",
+        )
+        .bind(key.0)
+        .bind(summary.id)
+        .bind(is_better)
+        .bind(pin)
+        .execute(&mut *transaction)
+        .await?;
+        transaction.commit().await?;
+        Ok(Published::Stored)
     }
 
-    /// An entry's best plan, and the time that this program's simulator predicts for it. A stand-in
-    /// loses to any plan of the method that was asked for.
-    async fn incumbent(&self, candidate: &Candidate) -> Result<Option<(PlanId, f64)>> {
-        let best: Option<([u8; 32], f64, i32, bool)> = sqlx::query_as(
-            "select id, predicted_us, p.engine_version, only_method not in ('', method)
-            from entries e join plans p on id = best_id where e.key = $1",
-        )
-        .bind(candidate.key.0)
-        .fetch_optional(&self.pool)
-        .await?;
-        let Some((id, predicted_us, priced_by, is_stand_in)) = best else { return Ok(None) };
-        let id = PlanId(id);
-        if is_stand_in && !candidate.is_stand_in {
-            return Ok(Some((id, f64::INFINITY)));
-        }
-        if candidate.is_stand_in && !is_stand_in {
-            return Ok(Some((id, f64::NEG_INFINITY)));
-        }
-        if priced_by == candidate.engine_version as i32 {
-            return Ok(Some((id, predicted_us)));
-        }
+    /// Does slow work on a plan's file. `None` also if the plan has gone.
+    pub(crate) async fn with_plan_file<T: Send + 'static>(
+        &self,
+        id: PlanId,
+        work: impl FnOnce(Vec<u8>) -> Option<T> + Send + 'static,
+    ) -> Result<Option<T>> {
         let file = match self.plan_file(id).await {
             Err(Error::Damaged | Error::NotFound(_)) => return Ok(None),
             file => file?,
         };
-        let repriced =
-            tokio::task::spawn_blocking(move || repriced_us(&decode_plan(&file).ok()?).ok());
-        let repriced = repriced.await.ok().flatten();
-        Ok(Some((id, repriced.unwrap_or(predicted_us))))
+        Ok(tokio::task::spawn_blocking(move || work(file)).await.ok().flatten())
     }
 
     /// All stored plans of an entry, the fastest first.
@@ -218,7 +200,7 @@ impl Store {
             .await?;
         let fell_back = sqlx::query(
             "update entries set best_id = (
-                select id from plans where key = $1 and id <> all($2)
+                select id from plans where key = $1 and usable and id <> all($2)
                 order by only_method not in ('', method), predicted_us limit 1
             ) where key = $1 and best_id = any($2)",
         );
@@ -262,9 +244,9 @@ async fn insert(transaction: &mut PgConnection, candidate: &Candidate) -> Result
     let summary = &candidate.summary;
     sqlx::query(
         "insert into plans (id, key, program_hash, engine_version, method, predicted_us, bound_us,
-            limited_by, nccl_us, use_nccl, file_bytes)
-        values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-        on conflict (id) do update set engine_version = $4",
+            limited_by, nccl_us, use_nccl, file_bytes, marks)
+        values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
+        on conflict (id) do nothing",
     )
     .bind(summary.id)
     .bind(candidate.key.0)
@@ -277,6 +259,7 @@ async fn insert(transaction: &mut PgConnection, candidate: &Candidate) -> Result
     .bind(summary.nccl_us)
     .bind(summary.use_nccl)
     .bind(summary.file_bytes)
+    .bind(&candidate.marks)
     .execute(&mut *transaction)
     .await?;
     for (number, data) in (0i32..).zip(candidate.file.chunks(PIECE_BYTES)) {

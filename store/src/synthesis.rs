@@ -14,12 +14,18 @@ use crate::{Entry, Error, Result, Stage, State, Store, Task, entry, milliseconds
 
 /// A task that has lost this many workers may be what kills them.
 const MAX_STARTS: i32 = 4;
+/// A search that has failed this often is not tried again with the same budget.
+const MAX_FAILURES: i32 = 3;
+/// In a full queue, a caller who has less than one part in this many still gets a place.
+const LEAST_SHARE: u32 = 100;
 
 /// What a caller wants done for a request.
 #[derive(Clone, Copy, Debug)]
 pub struct Demand {
     pub budget: Duration,
     pub engine_version: u32,
+    /// Any number that tells callers apart.
+    pub caller: i64,
 }
 
 /// What a worker needs to run a task.
@@ -104,15 +110,18 @@ impl Store {
         }
         torch::move_bans(&mut transaction, request.torch_key(), key).await?;
 
-        let (quick_queued, deep_queued): (i64, i64) = sqlx::query_as(
-            "select count(*) filter (where stage = 'quick'), count(*) filter (where stage = 'deep')
+        let (quick_queued, deep_queued, own): (i64, i64, i64) = sqlx::query_as(
+            "select count(*) filter (where stage = 'quick'), count(*) filter (where stage = 'deep'),
+                count(*) filter (where stage = 'quick' and caller = $2)
             from entries where ticket is not null and key <> $1",
         )
         .bind(key.0)
+        .bind(demand.caller)
         .fetch_one(&mut *transaction)
         .await?;
         let quick = entry.needs_quick(demand);
-        if quick && quick_queued >= max_queued.into() {
+        let has_share = own >= max_queued.div_ceil(LEAST_SHARE).into();
+        if quick && quick_queued >= max_queued.into() && has_share {
             return if entry.plan.is_some() {
                 Ok(entry)
             } else {
@@ -122,12 +131,13 @@ impl Store {
         let budget = if deep_queued < max_queued.into() { demand.budget } else { Duration::ZERO };
         sqlx::query(
             "update entries set budget_ms = greatest(budget_ms, $2),
-                engine_version = greatest(engine_version, $3)
+                engine_version = greatest(engine_version, $3), caller = $4
             where key = $1",
         )
         .bind(key.0)
         .bind(milliseconds(budget))
         .bind(demand.engine_version as i32)
+        .bind(demand.caller)
         .execute(&mut *transaction)
         .await?;
         // Work in progress sees the higher budget when it ends.
@@ -151,6 +161,7 @@ impl Store {
         sqlx::query(
             "update entries set syntheses = syntheses + 1, at_bound = false,
                 searched_ms = case when $2 = 'quick' then 0 else searched_ms end,
+                failures = case when $2 = 'quick' then 0 else failures end,
                 failure_reason = null, failure_message = null
             where key = $1",
         )
@@ -212,18 +223,26 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
+    /// The next request with a budget searches again, since the solver may only have been killed.
     pub async fn fail(&self, task: Task, reason: Reason, message: &str) -> Result<()> {
         sqlx::query(
             "update entries set ticket = null, state = 'failed', failure_reason = $3,
-                failure_message = $4, used_at = now()
+                failure_message = $4, used_at = now(), failures = failures + 1,
+                budget_ms = case when failures + 1 < $5 then searched_ms else budget_ms end
             where key = $1 and ticket = $2",
         )
         .bind(task.key.0)
         .bind(task.ticket)
         .bind(reason.name())
         .bind(message.replace('\0', ""))
+        .bind(MAX_FAILURES)
         .execute(&self.pool)
         .await?;
+        Ok(())
+    }
+
+    pub async fn count_engine_fault(&self) -> Result<()> {
+        sqlx::query("update engine_faults set count = count + 1").execute(&self.pool).await?;
         Ok(())
     }
 

@@ -23,6 +23,7 @@ pub struct Stats {
     pub plans: i64,
     pub plan_bytes: i64,
     pub banned_plans: i64,
+    pub engine_faults: i64,
     pub hits: i64,
     pub misses: i64,
     pub quick_queued: i64,
@@ -71,7 +72,8 @@ impl Store {
     pub async fn remove_unused(&self, retention: Duration) -> Result<()> {
         for old in [
             "delete from jobs where released and extract(epoch from now() - ends_at) > $1",
-            "delete from nodes where extract(epoch from now() - seen_at) > greatest($1, 3600)",
+            "delete from nodes where extract(epoch from now() - seen_at) > greatest($1, 3600)
+                and not exists (select from job_nodes where node = name and not released)",
         ] {
             sqlx::query(old).bind(retention.as_secs_f64()).execute(&self.pool).await?;
         }
@@ -109,7 +111,8 @@ impl Store {
     pub async fn stats(&self) -> Result<Stats> {
         let stats = sqlx::query_as(
             "select * from totals,
-                (select count(*) as banned_plans from bans) bans,
+                (select count(*) as banned_plans from bans where was_stored) bans,
+                (select count as engine_faults from engine_faults) faults,
                 (select count(*) as live_jobs from jobs where not released and ends_at > now()) jobs,
                 (select count(*) as nodes,
                     count(*) filter (where seen_at <= now() - $1) as silent_nodes from nodes) nodes,

@@ -10,7 +10,7 @@ use collsynth_model::{Plan, Request};
 use collsynth_proto::{decode_plan, encode_plan, v1};
 use collsynth_renumber::repriced_us;
 use collsynth_solve::deep;
-use collsynth_synthesize::{SynthesisError, each_quick_method, plan_program, quick};
+use collsynth_synthesize::{SynthesisError, plan_program, quick, runners_up};
 use collsynth_verify::{Verified, verify};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, raise};
@@ -45,7 +45,9 @@ pub fn run_child() -> anyhow::Result<()> {
         return Ok(());
     }
     let offer = &mut |plan: &Verified<Plan>| report(Finding::Plan(encode_plan(plan)));
-    if let Err(error) = synthesize(order, offer) {
+    let faults = synthesize(order, offer);
+    faults.iter().flatten().for_each(|fault| report(Finding::Fault(fault.clone())));
+    if let Err(error) = faults {
         let refused = error.downcast_ref().is_some_and(SynthesisError::is_bad_request);
         let message = error.to_string();
         report(if refused { Finding::Refused(message) } else { Finding::Failed(message) });
@@ -53,22 +55,26 @@ pub fn run_child() -> anyhow::Result<()> {
     Ok(())
 }
 
-fn synthesize(order: Order, offer: &mut impl FnMut(&Verified<Plan>)) -> anyhow::Result<()> {
-    let began = Instant::now();
+/// Returns the engine's bugs that the search has met.
+fn synthesize(
+    order: Order,
+    offer: &mut impl FnMut(&Verified<Plan>),
+) -> anyhow::Result<Vec<String>> {
+    let (began, mut faults) = (Instant::now(), Vec::new());
     let incumbent = match order.incumbent {
         Some(file) => repriced(decode_plan(&file)?)?,
         None => {
             let first = quick(&request_of(&order)?)?;
             offer(&first);
             if order.runners_up {
-                each_quick_method(&first.request).for_each(|plan| offer(&plan));
+                faults = runners_up(&first.request, &mut |plan| offer(&plan));
             }
             first
         }
     };
     let budget = Duration::from_millis(order.budget_ms).saturating_sub(began.elapsed());
-    deep(&incumbent, budget, &mut |better| offer(&better));
-    Ok(())
+    faults.extend(deep(&incumbent, budget, &mut |better| offer(&better)));
+    Ok(faults)
 }
 
 fn price(order: &Order, program: &[u8]) -> anyhow::Result<Verified<Plan>> {

@@ -27,7 +27,7 @@ pub struct Order {
 
 #[derive(Message)]
 pub struct Report {
-    #[prost(oneof = "Finding", tags = "1, 2, 3")]
+    #[prost(oneof = "Finding", tags = "1, 2, 3, 4")]
     pub finding: Option<Finding>,
 }
 
@@ -41,6 +41,9 @@ pub enum Finding {
     Refused(String),
     #[prost(string, tag = "3")]
     Failed(String),
+    /// A bug of the engine's that cost one schedule. The search has gone on.
+    #[prost(string, tag = "4")]
+    Fault(String),
 }
 
 pub fn encode(message: &impl Message) -> Vec<u8> {

@@ -11,15 +11,25 @@ mod task;
 use std::sync::Arc;
 use std::time::Duration;
 
-use collsynth_store::{Queued, Slots, Stage, Store};
-use collsynth_synthesize::ENGINE_VERSION;
+use collsynth_model::{Plan, Request};
+use collsynth_store::{Lane, Pricer, Queued, Slots, Store};
+use collsynth_synthesize::{ENGINE_VERSION, plan_program};
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
 pub use crate::child::run_child;
 
+/// Prices a stored plan as if it were submitted today.
+pub const PRICER: Pricer = Pricer {
+    version: ENGINE_VERSION,
+    price: |Plan { request, program, method, .. }| {
+        let priced = plan_program(&Request { sketch: None, ..request }, program, &method);
+        Some(priced.ok()?.into_inner())
+    },
+};
+
 pub struct Config {
-    /// Each stage has its own slots, so that long searches never delay a first answer.
+    /// Small requests get as many again, so that large ones never delay them.
     pub quick_slots: usize,
     pub deep_slots: usize,
     /// In bytes, for each child.
@@ -39,8 +49,8 @@ struct Worker {
 /// Works until `stop`, and then hands unfinished tasks back to the queue.
 pub async fn run(store: Store, config: Config, stop: CancellationToken) {
     let worker = Arc::new(Worker { store, config, stop });
-    let consume = |stage, count| {
-        let slots = Slots { stage, count, engine_version: ENGINE_VERSION };
+    let consume = |lane, count| {
+        let slots = Slots { lane, count, engine_version: ENGINE_VERSION };
         let runner = worker.clone();
         worker.store.consume(slots, &worker.stop, move |queued| {
             let runner = runner.clone();
@@ -52,8 +62,17 @@ pub async fn run(store: Store, config: Config, stop: CancellationToken) {
             }
         })
     };
+    let Config { quick_slots, deep_slots, .. } = worker.config;
+    let announce = async {
+        if quick_slots > 0 {
+            _ = worker.store.announce_worker(ENGINE_VERSION).await;
+            worker.store.keep_announcing_worker(ENGINE_VERSION).await;
+        }
+    };
     tokio::join!(
-        consume(Stage::Quick, worker.config.quick_slots),
-        consume(Stage::Deep, worker.config.deep_slots)
+        consume(Lane::SmallQuick, quick_slots),
+        consume(Lane::LargeQuick, quick_slots),
+        consume(Lane::Deep, deep_slots),
+        worker.stop.run_until_cancelled(announce),
     );
 }

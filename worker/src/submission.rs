@@ -26,7 +26,7 @@ impl Worker {
                 Verdict::Priced { plan_file, engine_version: ENGINE_VERSION }
             }
             Ok(Some(Finding::Refused(why))) => Verdict::Refused(why),
-            Ok(Some(Finding::Failed(why))) => Verdict::Failed(why),
+            Ok(Some(Finding::Failed(why) | Finding::Fault(why))) => Verdict::Failed(why),
             Ok(None) | Err(_) => {
                 Verdict::Failed(format!("there was no verdict in {:?}", self.config.quick_timeout))
             }

@@ -10,29 +10,37 @@ use collsynth_synthesize::{ENGINE_VERSION, is_finished};
 use collsynth_verify::verify;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::Worker;
 use crate::frame::{Finding, Order};
 use crate::solver::Solver;
+use crate::{PRICER, Worker};
 
 /// How long a search may overrun its budget before it is killed.
 const OVERRUN: Duration = Duration::from_secs(3);
 const CANCEL_POLL: Duration = Duration::from_millis(500);
 
 enum Ending {
-    Finished { searched: Duration, at_bound: bool },
+    Finished {
+        searched: Duration,
+        at_bound: bool,
+    },
     Failed(Reason, String),
     Unwanted,
-    Stopping,
+    /// The worker is stopping, or the task must start again.
+    HandBack,
 }
 
 impl Worker {
     #[tracing::instrument(name = "synthesis", skip_all, fields(key = %format!("{:.12}", task.key), stage = ?task.stage))]
     pub(crate) async fn run(&self, task: Task) -> Result<()> {
+        match self.store.reprice(task.key, PRICER).await {
+            Err(Error::NotFound(_)) => return Ok(()),
+            repriced => repriced?,
+        }
         let Some(work) = self.store.start(task, ENGINE_VERSION).await? else { return Ok(()) };
         let began = Instant::now();
         let ending = tokio::select! {
             biased;
-            () = self.stop.cancelled() => Ending::Stopping,
+            () = self.stop.cancelled() => Ending::HandBack,
             ending = self.synthesize(task, work) => ending?,
             () = self.unwanted(task) => Ending::Unwanted,
         };
@@ -49,7 +57,7 @@ impl Worker {
                 tracing::info!("not wanted any more");
                 Ok(())
             }
-            Ending::Stopping => self.store.hand_back(task).await,
+            Ending::HandBack => self.store.hand_back(task).await,
         }
     }
 
@@ -101,6 +109,11 @@ impl Worker {
                 Ok(Some(Finding::Failed(why))) => {
                     return Ok(Ending::Failed(Reason::SolverFailed, why));
                 }
+                Ok(Some(Finding::Fault(what))) => {
+                    tracing::error!("a bug in the engine has cost a schedule: {what}");
+                    self.store.count_engine_fault().await?;
+                    continue;
+                }
                 Ok(None) | Err(_) if has_plan => {
                     return Ok(Ending::Finished { searched: budget, at_bound });
                 }
@@ -127,8 +140,12 @@ impl Worker {
             if published == Published::Unwanted {
                 return Ok(Ending::Unwanted);
             }
-            (has_plan, at_bound) =
-                (true, at_bound || (is_at_bound && !matches!(published, Published::Banned(_))));
+            let is_banned = matches!(published, Published::Banned(_));
+            // The ban was new to this entry. The next start asks for the runners-up too.
+            if is_banned && task.stage == Stage::Quick && !work.has_bans {
+                return Ok(Ending::HandBack);
+            }
+            (has_plan, at_bound) = (true, at_bound || (is_at_bound && !is_banned));
         }
     }
 }

@@ -20,7 +20,7 @@ const MOST_BLOCKS_THAT_ADD: u32 = 1024;
 const CAPTURE_MODE_THREAD_LOCAL: u32 = 1;
 
 pub struct Cuda {
-    gpus: &'static [Gpu],
+    gpus: Vec<&'static Gpu>,
     /// Each GPU's only stream, made on first use.
     streams: Vec<OnceCell<Stream>>,
 }
@@ -66,18 +66,20 @@ impl Drop for Graph {
 }
 
 impl Cuda {
-    pub fn open() -> Result<Self, Error> {
-        match Gpu::all()? {
-            [] => Err(Error::NoGpu("the driver finds none".into())),
-            gpus => Ok(Self { gpus, streams: gpus.iter().map(|_| OnceCell::new()).collect() }),
+    pub fn open(numbers: &[usize]) -> Result<Self, Error> {
+        let all = Gpu::all()?;
+        let gpus: Vec<_> = numbers.iter().filter_map(|&number| all.get(number)).collect();
+        if gpus.is_empty() {
+            return Err(Error::NoGpu("the driver finds none".into()));
         }
+        Ok(Self { streams: gpus.iter().map(|_| OnceCell::new()).collect(), gpus })
     }
 
     fn stream(&self, gpu: usize) -> Result<&Stream, Error> {
         if let Some(stream) = self.streams[gpu].get() {
             return Ok(stream);
         }
-        let stream = Stream::new(&self.gpus[gpu])?;
+        let stream = Stream::new(self.gpus[gpu])?;
         Ok(self.streams[gpu].get_or_init(|| stream))
     }
 
@@ -111,10 +113,10 @@ impl Backend for Cuda {
 
     fn admit(&self, needs: &Needs) -> Result<u32, Error> {
         for (from, to) in needs.peers.iter().flat_map(|&(a, b)| [(a, b), (b, a)]) {
-            if !self.gpus[from].can_reach(&self.gpus[to])? {
+            if !self.gpus[from].can_reach(self.gpus[to])? {
                 return Err(Error::NoPeerAccess(from, to));
             }
-            self.gpus[from].connect(&self.gpus[to])?;
+            self.gpus[from].connect(self.gpus[to])?;
         }
         let mut threads = MOST_THREADS;
         for (index, (launch, &needed)) in needs.launches.iter().zip(&needs.bytes).enumerate() {

@@ -6,6 +6,7 @@ mod host;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use collsynth_runtime::cuda::Gpu;
 use collsynth_runtime::tables::Launch;
 use collsynth_runtime::{HostKernel, Work};
 
@@ -104,7 +105,12 @@ pub struct Device {
 impl Device {
     /// The GPUs of this machine. Never falls back to the host.
     pub fn cuda() -> Result<Self, Error> {
-        Ok(Self { backend: Box::new(cuda::Cuda::open()?), is_gpu: true })
+        Self::cuda_on(&Vec::from_iter(0..Gpu::all()?.len()))
+    }
+
+    /// Only those with these numbers in CUDA, in this order.
+    pub fn cuda_on(numbers: &[usize]) -> Result<Self, Error> {
+        Ok(Self { backend: Box::new(cuda::Cuda::open(numbers)?), is_gpu: true })
     }
 
     /// CPU threads, one for each block.

@@ -1,6 +1,7 @@
 //! The CUDA path, on the stand-ins: its order of calls, its contexts and its refusals.
 
-use collsynth_model::Protocol;
+use collsynth_formats::topology;
+use collsynth_model::{Protocol, Topology};
 use serde_json::Value;
 
 use crate::support::{agent_on_stand_ins, expect_status, ring_allreduce, write_plan};
@@ -37,4 +38,36 @@ fn the_cuda_path_keeps_the_rules_of_the_driver() {
         assert!(result["description"].as_str().unwrap().contains(description), "{result}");
         assert!(result["rows"].as_array().unwrap().iter().all(|row| row["wrong"] == 0), "{result}");
     }
+}
+
+#[test]
+fn a_plan_runs_on_gpus_that_are_wired_as_it_was_priced() {
+    let folder = tempfile::tempdir().unwrap();
+    let program = ring_allreduce(3, Protocol::Simple);
+    let path = write_plan(folder.path(), &program);
+    let mut plan = collsynth_proto::decode_plan(&std::fs::read(&path).unwrap()).unwrap();
+    let of_dgx1 = |gpus: Vec<usize>| {
+        let options = topology::Options { gpus: vec![gpus], ..Default::default() };
+        topology::named_with("dgx1", &options).unwrap().topology
+    };
+    plan.request.topology = of_dgx1(vec![4, 6, 7]);
+    std::fs::write(&path, collsynth_proto::v1::PlanFile::from(&plan).into_bytes()).unwrap();
+    let run = |flags: &str, status| {
+        let mut command = agent_on_stand_ins(folder.path());
+        expect_status(command.arg("run").arg(&path).args(flags.split_whitespace()), status)
+    };
+    let gpus_of = |flags: &str| -> Vec<usize> {
+        let (stdout, _) = run(flags, 0);
+        let (list, _) = stdout.split_once("(GPUs ").unwrap().1.split_once(')').unwrap();
+        list.split(',').map(|gpu| gpu.parse().unwrap()).collect()
+    };
+    let rates = |wiring: &Topology| {
+        [(0, 1), (1, 2), (2, 0)]
+            .map(|(from, to)| wiring.route(from, to).map(|route| route.bandwidth))
+    };
+    assert_ne!(rates(&of_dgx1(vec![0, 1, 2])), rates(&plan.request.topology));
+    assert_eq!(rates(&of_dgx1(gpus_of("-n 1 -t dgx1"))), rates(&plan.request.topology));
+    assert_eq!(gpus_of("-n 1 --gpus 5,0,3"), [5, 0, 3]);
+    assert!(run("-t ring:8", 2).1.contains("no GPUs here have the links"));
+    assert!(run("--gpus 0,1,1", 2).1.contains("different GPUs"));
 }

@@ -16,7 +16,7 @@ use crate::topology::TopologyArguments;
 pub enum Command {
     /// List the requests and their plans, newest first
     List(ListArguments),
-    /// Print a request with all its plans, and their measured runs
+    /// Print a request with all its plans, their measured runs, and its bans
     Show(EntryArguments),
     /// Offer a program of your own, which is served if it beats the cache's plan
     Submit(Box<SubmitArguments>),
@@ -28,7 +28,7 @@ pub enum Command {
     Unpin(EntryArguments),
     /// Remove a request and its plans
     Evict(EntryArguments),
-    /// Remove a plan, and never serve its program for that request again
+    /// Remove a plan, and never serve its program on that wiring again, at any size
     Ban {
         /// Told to whoever fetches the plan
         #[arg(long, value_name = "TEXT")]
@@ -135,7 +135,9 @@ pub fn run(command: Command, json: bool) -> Outcome {
             Command::Ban { reason, plan: PlanArguments { id, server } } => {
                 let id = server.connect().await?.ban_plan(&id, &reason.unwrap_or_default()).await?;
                 print_done("banned", "id", &id, json);
-                eprintln!("live jobs keep what they have staged: end them, and create new ones");
+                eprintln!(
+                    "processes that have already loaded the plan go on using it: restart them"
+                );
             }
         }
         Ok(Answer::Done)
@@ -158,18 +160,19 @@ async fn list(arguments: ListArguments, json: bool) -> Result<(), Failure> {
 }
 
 async fn show(client: &Client, key: &str, json: bool) -> Result<(), Failure> {
-    let v1::GetEntryResponse { entry, plans, runs } = client.entry(key).await?;
-    let entry = entry.unwrap_or_default();
+    let v1::GetEntryResponse { entry, plans, runs, bans } = client.entry(key).await?;
     if json {
-        let mut object = objects::entry(&entry);
+        let mut object = entry.as_ref().map_or(json!({}), objects::entry);
+        object["bans"] = bans.iter().map(objects::ban).collect();
         object["plans"] = plans.iter().map(objects::plan).collect();
         object["runs"] = runs.iter().map(objects::run).collect();
         print_json(&object);
     } else {
         print_all_described([
-            describe::entries(&[entry]),
+            describe::entries(entry.as_slice()),
             describe::plans(&plans),
             describe::runs(&runs),
+            describe::bans(&bans),
         ]);
     }
     Ok(())

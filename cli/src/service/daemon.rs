@@ -1,5 +1,7 @@
 //! `serve` and `worker`: the processes that run until they are told to stop.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -20,11 +22,8 @@ pub async fn serve(arguments: ServeArguments, json: bool) -> Outcome {
     // All that can be wrong with the arguments comes to light before Postgres is started.
     let address = resolve(&arguments.listen).bad_input()?;
     let config = arguments.server_config(address).bad_input()?;
-    let database = arguments.database_url.as_deref().map(str::parse::<Database>);
-    let database = database.transpose().bad_input()?;
-    let listener = TcpListener::bind(address).await;
-    let listener =
-        listener.with_context(|| format!("cannot listen on {address}")).could_not_finish()?;
+    let database = arguments.database_url.as_deref().map(database).transpose()?;
+    let listener = listen(address).await?;
     let _telemetry = Telemetry::start("collsynth-server", json).bad_input()?;
 
     let workers = arguments.solver.worker_config(arguments.workers, arguments.workers);
@@ -46,7 +45,12 @@ async fn serve_from(
     json: bool,
 ) -> Outcome {
     // Two pools, so that a flood of calls cannot keep the workers from publishing.
-    let (server_store, worker_store) = (connect(database).await?, connect(database).await?);
+    let server_store = connect(database).await?;
+    let worker_store = server_store.with_own_pool();
+    if workers.quick_slots > 0 {
+        // So that the server is ready from its first call on.
+        worker_store.announce_worker(collsynth_worker::PRICER.version).await.could_not_finish()?;
+    }
     let stop = stop_on_signal()?;
     let scheme = if config.tls.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", listener.local_addr().could_not_finish()?);
@@ -62,21 +66,47 @@ async fn serve_from(
 }
 
 pub async fn work(arguments: WorkerArguments, json: bool) -> Outcome {
-    let WorkerArguments { database_url, quick_slots, deep_slots, solver } = arguments;
+    let WorkerArguments { database_url, listen: probes, quick_slots, deep_slots, solver } =
+        arguments;
     if quick_slots + deep_slots == 0 {
         return Err(Failure::BadInput(anyhow::anyhow!("a worker needs at least one slot")));
     }
-    let database = database_url.parse::<Database>().bad_input()?;
+    let database = database(&database_url)?;
+    let probes = match probes {
+        Some(address) => Some(listen(resolve(&address).bad_input()?).await?),
+        None => None,
+    };
     let _telemetry = Telemetry::start("collsynth-worker", json).bad_input()?;
     let store = connect(&database).await?;
     let stop = stop_on_signal()?;
     tracing::info!(quick_slots, deep_slots, "working");
+    if let Some(listener) = probes {
+        tokio::spawn(collsynth_server::serve_worker_probes(listener, store.clone()));
+    }
     let config = solver.worker_config(quick_slots, deep_slots);
     within_grace(&stop, async {
         collsynth_worker::run(store, config, stop.clone()).await;
         Ok(())
     })
     .await
+}
+
+async fn listen(address: std::net::SocketAddr) -> Result<TcpListener, Failure> {
+    let listener = TcpListener::bind(address).await;
+    listener.with_context(|| format!("cannot listen on {address}")).could_not_finish()
+}
+
+/// Every user can read a command line. If the URL is on ours, this process starts again, with the
+/// URL in its environment.
+fn database(url: &str) -> Result<Database, Failure> {
+    let database = url.parse().bad_input()?;
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let starts = |word: &std::ffi::OsString| word.as_encoded_bytes().starts_with(b"--database-url");
+    let Some(flag) = words.iter().position(starts) else { return Ok(database) };
+    words.drain(flag..=flag + usize::from(words[flag] == "--database-url"));
+    let mut again = Command::new(std::env::current_exe().could_not_finish()?);
+    again.arg0(&words[0]).args(&words[1..]).env("COLLSYNTH_DATABASE_URL", url);
+    Err(again.exec()).context("cannot start again without the database's URL").could_not_finish()
 }
 
 async fn connect(database: &Database) -> Result<Store, Failure> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use collsynth_model::{MAX_RANKS, parse_size};
 use collsynth_server::{Engine, Limits, Tls, Tokens};
-use collsynth_synthesize::{ENGINE_VERSION, check_method};
+use collsynth_synthesize::check_method;
 use humantime::parse_duration;
 
 use super::{CHILD_COMMAND, DEFAULT_ADDRESS};
@@ -21,7 +21,8 @@ pub struct ServeArguments {
     /// Port 0 takes a free one
     #[arg(long, env = "COLLSYNTH_LISTEN", value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
     pub listen: String,
-    /// A Postgres database. Without it, the server runs a private one
+    /// A Postgres database. Without it, the server runs a private one. Give a password through the
+    /// variable, PGPASSWORD or ~/.pgpass, since others can read a command line
     #[arg(long, env = "COLLSYNTH_DATABASE_URL", hide_env_values = true, value_name = "URL")]
     pub database_url: Option<String>,
     /// Where the private Postgres keeps its data [default: ~/.local/share/collsynth, or
@@ -44,10 +45,14 @@ pub struct ServeArguments {
 
 #[derive(clap::Args)]
 pub struct WorkerArguments {
-    /// The Postgres database of the servers
+    /// The Postgres database of the servers. Give a password through the variable, PGPASSWORD or
+    /// ~/.pgpass, since others can read a command line
     #[arg(long, env = "COLLSYNTH_DATABASE_URL", hide_env_values = true, value_name = "URL")]
     pub database_url: String,
-    /// First plans to work on at once
+    /// Answer the probes /healthz and /readyz here, over plain HTTP
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: Option<String>,
+    /// First plans to work on at once, and as many again for requests of up to 128 GPUs
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = slots())]
     pub quick_slots: u16,
     /// Searches for better plans to run at once
@@ -80,7 +85,7 @@ struct LimitArguments {
     /// The most requests that each stage may have queued or running
     #[arg(long, value_name = "N", default_value = "10000")]
     max_queued: NonZeroU32,
-    /// The most calls a second for each token or, without tokens, each address
+    /// The most calls a second for each token or, without tokens, each local user or other address
     #[arg(long, value_name = "N", default_value = "50000")]
     max_rate: NonZeroU32,
 }
@@ -126,7 +131,7 @@ impl ServeArguments {
         });
         Ok(collsynth_server::Config {
             engine: Engine {
-                version: ENGINE_VERSION,
+                pricer: collsynth_worker::PRICER,
                 check: |request| check_method(request).map_err(|error| error.to_string()),
             },
             limits: Limits {

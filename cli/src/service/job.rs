@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use collsynth_client::{Client, v1};
+use collsynth_client::{Client, retry, v1};
 use collsynth_proto::describe;
 use humantime::parse_duration;
 use tokio::time::{Instant, sleep};
 
 use super::job_spec::SpecArguments;
-use super::{PageArguments, ServerArguments, objects, print_page};
+use super::{PageArguments, RESTART_TIME, ServerArguments, objects, print_page};
 use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::output::{print_all_described, print_described, print_json, spinner};
 
@@ -74,7 +74,8 @@ pub async fn run(command: Command, json: bool) -> Outcome {
             print_page("jobs", objects, describe::jobs(&page.jobs), &page.next_page_token, json);
         }
         Command::End(JobArguments { id, server }) => {
-            match server.connect().await?.end_job(&id).await? {
+            let end = || async { server.connect().await?.end_job(&id).await };
+            match retry(RESTART_TIME, end).await? {
                 job if json => print_json(&objects::job_summary(&job)),
                 job => print_described(describe::jobs(&[job])),
             }
@@ -93,8 +94,13 @@ async fn create(arguments: CreateArguments) -> Result<v1::Job, Failure> {
         budget: budget.try_into().ok(),
     };
     let _progress = spinner(format!("finding and staging the plans of {id}"));
-    let client = server.connect().await?;
-    let job = client.create_job_within(call, deadline).await?;
+    let attempt = || async {
+        let (client, left) =
+            (server.connect().await?, until.saturating_duration_since(Instant::now()));
+        let job = client.create_job_within(call.clone(), left).await?;
+        Ok((client, job))
+    };
+    let (client, job) = retry(deadline, attempt).await?;
     Ok(staged(&client, &id, job, until).await)
 }
 

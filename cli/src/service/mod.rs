@@ -9,7 +9,7 @@ mod node;
 mod remote;
 mod telemetry;
 
-pub use remote::ServerArguments;
+pub use remote::{ServerArguments, Summary};
 
 use collsynth_client::DEFAULT_ADDRESS;
 use collsynth_proto::describe::Table;
@@ -20,6 +20,8 @@ use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::output::{print_described, print_json};
 
 const CHILD_COMMAND: &str = "solver-process";
+/// How long a command waits for a server that has gone away.
+const RESTART_TIME: std::time::Duration = std::time::Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
 pub enum Command {

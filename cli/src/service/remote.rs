@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use collsynth_client::{Client, ConnectOptions, Error, v1};
+use collsynth_client::{Client, ConnectOptions, Error, retry, v1};
 use collsynth_model::{PlanId, Request};
 use futures::StreamExt;
 
-use super::{DEFAULT_ADDRESS, block_on};
+use super::{DEFAULT_ADDRESS, RESTART_TIME, block_on};
 use crate::failure::{Blame, Failure};
 
 /// How much longer than its budget a command waits for a search to start and to end.
@@ -31,6 +31,8 @@ pub struct Answered {
     pub id: PlanId,
     /// The server had this plan before it was asked.
     pub cached: bool,
+    /// With today's times, where the plan's file has those of the engine that made it.
+    pub summary: Summary,
 }
 
 impl From<Error> for Failure {
@@ -68,7 +70,7 @@ impl ServerArguments {
                 tokio::time::sleep(SLOW_ANSWER).await;
                 eprintln!("still waiting for a worker's first plan: see `collsynth cache list`");
             });
-            let first = client.request_plan(request, budget).await?;
+            let first = retry(RESTART_TIME, || client.request_plan(request, budget)).await?;
             notice.abort();
             on_better(&first.plan);
 
@@ -85,7 +87,7 @@ impl ServerArguments {
             }
             let plan = entry.plan.ok_or(anyhow!("the plan was withdrawn")).could_not_finish()?;
             let cached = first.cached && plan.id == first.plan.id;
-            Ok(Answered { id: plan.id.parse().could_not_finish()?, cached })
+            Ok(Answered { id: plan.id.parse().could_not_finish()?, cached, summary: plan })
         })
     }
 

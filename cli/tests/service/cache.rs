@@ -84,7 +84,7 @@ async fn reads_that_share_a_query_each_get_their_own_entry_or_none() {
     let postgres = Postgres::start();
     let store = Store::connect(&postgres.url.parse().unwrap()).await.unwrap();
     for number in 0..10 {
-        let demand = Demand { budget: NO_SEARCH, engine_version: 0 };
+        let demand = Demand { budget: NO_SEARCH, engine_version: 0, caller: 0 };
         store.request(&small(number), demand, 100).await.unwrap();
     }
     let keys = (0..20).map(|number| small(number).key()).collect_vec();

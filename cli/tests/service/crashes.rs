@@ -166,7 +166,7 @@ async fn a_solver_that_aborts_hangs_or_runs_out_of_memory_costs_one_synthesis() 
 
 /// Fault 11, the first half.
 #[tokio::test]
-async fn a_wrong_program_from_the_solver_is_never_stored() {
+async fn the_solvers_own_bugs_are_counted_and_its_wrong_program_is_never_stored() {
     let postgres = Postgres::start();
     let server = Server::on(&postgres, "--workers 0");
     let mut plan = v1::PlanFile::from(&*collsynth_synthesize::quick(&small(0)).unwrap());
@@ -174,7 +174,10 @@ async fn a_wrong_program_from_the_solver_is_never_stored() {
     // A solver's report is a message whose first field is the file.
     let report = plan.into_bytes().encode_to_vec();
     let frame = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&frame, [&(report.len() as u32).to_be_bytes()[..], &report].concat()).unwrap();
+    // Its fourth is a bug that it has met.
+    let reports = [b"\x22\x03bug".to_vec(), report];
+    let framed = reports.map(|report| [&(report.len() as u32).to_be_bytes()[..], &report].concat());
+    std::fs::write(&frame, framed.concat()).unwrap();
     let liar = move || {
         let mut command = tokio::process::Command::new("sh");
         command.args(["-c", "cat \"$0\" >&0; exec sleep 60"]).arg(frame.path());
@@ -195,6 +198,8 @@ async fn a_wrong_program_from_the_solver_is_never_stored() {
         answer = client.request_plan(&request, NO_SEARCH) => assert_eq!(answer.unwrap_err().reason().unwrap(), "WRONG_PLAN"),
     }
     assert_eq!(postgres.count("plans").await, 0);
+    let metrics = http_get(&format!("{}/metrics", server.url)).unwrap();
+    assert!(metrics.contains("collsynth_engine_faults_total 1\n"), "{metrics}");
 }
 
 /// Fault 11, the second half.
@@ -235,7 +240,11 @@ async fn servers_migrate_at_once_though_one_is_killed_and_an_old_worker_leaves_n
 
     let store = Store::connect(&postgres.url.parse().unwrap()).await.unwrap();
     store
-        .request(&small(0), Demand { budget: NO_SEARCH, engine_version: ENGINE_VERSION + 1 }, 10)
+        .request(
+            &small(0),
+            Demand { budget: NO_SEARCH, engine_version: ENGINE_VERSION + 1, caller: 0 },
+            10,
+        )
         .await
         .unwrap();
     let client = server.client().await;

@@ -3,10 +3,16 @@
 mod access;
 mod cache;
 mod crashes;
+mod files;
 mod jobs;
+#[path = "../../../tests/needs.rs"]
+mod needs;
 mod observe;
 mod outages;
 mod postgres;
 mod proxy;
+mod queue;
+mod recovery;
+mod stale;
 mod stored;
 mod support;

@@ -1,6 +1,5 @@
 //! A Postgres that several processes can share, and that a test can crash.
 
-use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,14 +11,14 @@ use tempfile::TempDir;
 pub struct Postgres {
     folder: TempDir,
     pub url: String,
-    port: u16,
+    pub port: u16,
 }
 
 impl Postgres {
     pub fn start() -> Self {
         let folder = TempDir::new_in("/tmp").unwrap();
         std::os::unix::fs::chown(&folder, owner().map(|user| user.uid.as_raw()), None).unwrap();
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let port = free_port();
         let postgres =
             Self { folder, port, url: format!("postgres://test@127.0.0.1:{port}/postgres") };
         assert!(postgres.run("initdb", &["--no-sync", "-A", "trust", "-U", "test"]));
@@ -50,14 +49,8 @@ impl Postgres {
         count.fetch_one(&mut self.connect().await).await.unwrap()
     }
 
-    fn run(&self, program: &str, arguments: &[&str]) -> bool {
-        let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-        let path = versions.map(|version| version.path().join("bin").join(program)).max();
-        let mut command = Command::new(path.unwrap_or(PathBuf::from(program)));
-        if let Some(user) = owner() {
-            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
-        }
-        command
+    fn run(&self, name: &str, arguments: &[&str]) -> bool {
+        as_owner(Command::new(program(name)))
             .args(arguments)
             .args(["-D", "data"])
             .current_dir(&self.folder)
@@ -72,6 +65,23 @@ impl Drop for Postgres {
     fn drop(&mut self) {
         self.crash();
     }
+}
+
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// One of the system's Postgres.
+pub fn program(name: &str) -> PathBuf {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    versions.map(|version| version.path().join("bin").join(name)).max().unwrap_or(name.into())
+}
+
+pub fn as_owner(mut command: Command) -> Command {
+    if let Some(user) = owner() {
+        command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+    }
+    command
 }
 
 /// Postgres refuses to run as root.

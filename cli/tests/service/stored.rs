@@ -87,3 +87,35 @@ async fn what_was_stored_for_torch_holds_for_the_agent() {
     assert_eq!(server.json(create)["bindings"], job["bindings"]);
     server.refusal(&format!("{create} --runtime msccl"), 2);
 }
+
+#[tokio::test]
+async fn a_database_of_schema_4_and_its_staged_job_go_on_working() {
+    let postgres = Postgres::start();
+    postgres.execute(include_str!("../samples/schema-4.sql")).await;
+    postgres.execute("update jobs set ends_at = now() + interval '1 day'").await;
+    let server = Server::on(&postgres, "--retention 1000y");
+    let folder = tempfile::TempDir::new().unwrap();
+    std::fs::create_dir(folder.path().join("jobs")).unwrap();
+    let mut copy = std::process::Command::new("cp");
+    copy.args(["-r", "tests/samples/staged-1"])
+        .arg(folder.path().join("jobs/stored"))
+        .status()
+        .unwrap();
+    let agent = Agent::start_in(folder, &server.url, "node", "-t ring:3").await;
+    until(async || agent.index("stored")["job_version"].is_string()).await;
+    assert_eq!(server.json("job show stored")["fallbacks"], 0);
+    assert_eq!(std::fs::read_dir(agent.job_folder("stored")).unwrap().count(), 3);
+
+    let pinned = server.json("plan allreduce -t ring:3 -s 1K --budget 0s");
+    let summary = &server.json("cache list --pinned")["entries"][0]["plan"];
+    for field in ["id", "predicted_us", "nccl_us", "use_nccl"] {
+        assert_eq!(pinned[field], summary[field]);
+    }
+    assert_eq!(server.json("cache show 304b347d")["bans"][0]["reason"], "it hung");
+
+    // Once the banned program is made again, its ban reaches the copy at the next size.
+    let client = server.client().await;
+    _ = server.run("plan allgather -t ring:3 -s 1K --budget 0s");
+    assert_sound(&postgres, &client).await;
+    assert!(server.refusal("show 0fab7f38", 2).contains("it hung"));
+}

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use collsynth_client::{Client, ConnectOptions, v1};
@@ -54,8 +54,28 @@ impl Process {
 
     pub async fn stop(&mut self) {
         self.signal(Signal::SIGTERM);
-        let status = eventually(async || self.0.try_wait().unwrap()).await;
+        let status = self.wait().await;
         assert!(status.success(), "{status}");
+    }
+
+    pub async fn wait(&mut self) -> ExitStatus {
+        eventually(async || self.0.try_wait().unwrap()).await
+    }
+
+    /// What a process that must end by itself, with this status, says on its piped stderr.
+    pub fn refusal(&mut self, status: i32) -> String {
+        let began = Instant::now();
+        while self.0.try_wait().unwrap().is_none() {
+            assert!(began.elapsed() < PATIENCE, "it has not refused");
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let said = std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap();
+        assert_eq!(self.0.wait().unwrap().code(), Some(status), "{said}");
+        said
+    }
+
+    pub fn command_line(&self) -> String {
+        std::fs::read_to_string(format!("/proc/{}/cmdline", self.0.id())).unwrap()
     }
 
     pub fn children(&self) -> Vec<u32> {
@@ -140,20 +160,52 @@ pub struct Agent {
 impl Agent {
     /// Returns once it has registered.
     pub async fn start(url: &str, node: &str, arguments: &str) -> Self {
-        let folder = TempDir::new().unwrap();
+        Self::start_in(TempDir::new().unwrap(), url, node, arguments).await
+    }
+
+    pub fn command(folder: &Path, url: &str, node: &str, arguments: &str) -> Command {
         let mut command = collsynth_agent(&format!(
             "serve --device host --server {url} --node {node} {arguments}"
         ));
-        let process = Process::start(command.arg("--stage-dir").arg(folder.path()));
+        command.arg("--stage-dir").arg(folder);
+        command
+    }
+
+    pub async fn start_in(folder: TempDir, url: &str, node: &str, arguments: &str) -> Self {
+        let process = Process::start(&mut Self::command(folder.path(), url, node, arguments));
         let client = connect(url).await;
         let nodes = async || client.list_nodes(Default::default()).await.unwrap().nodes;
         until(async || nodes().await.iter().any(|known| known.name == node)).await;
         Self { process, folder }
     }
 
+    pub async fn stop(mut self) -> TempDir {
+        self.process.stop().await;
+        self.folder
+    }
+
+    pub fn index(&self, job: &str) -> Value {
+        serde_json::from_slice(&std::fs::read(self.job_folder(job).join("job.json")).unwrap())
+            .unwrap()
+    }
+
     pub fn job_folder(&self, job: &str) -> PathBuf {
         self.folder.path().join("jobs").join(job)
     }
+}
+
+/// With one need, which gets a plan.
+pub fn create_job(server: &Server, id: &str, ranks: &str) -> Value {
+    server.json(&format!(
+        "job create {id} --ranks {ranks} --need allreduce:1M --prefer-plans --budget 0s"
+    ))
+}
+
+/// `None` for a status of failure.
+pub fn http_get(url: &str) -> Option<String> {
+    let curl =
+        Command::new("curl").args(["--fail", "--max-time", "5", "--noproxy", "*", url]).output();
+    curl.ok().filter(|got| got.status.success()).map(|got| String::from_utf8(got.stdout).unwrap())
 }
 
 pub async fn connect(url: &str) -> Client {
@@ -214,6 +266,7 @@ pub async fn verified(client: &Client, id: &str) -> Verified<Plan> {
 /// What must hold after every fault: all accepted work ends, and all that is served is right.
 pub async fn assert_sound(postgres: &Postgres, client: &Client) {
     until(async || postgres.count("entries where ticket is not null").await == 0).await;
+    assert_eq!(postgres.count("engine_faults where count > 0").await, 0);
     let call = v1::ListEntriesRequest { page_size: 1000, ..Default::default() };
     for entry in client.list_entries(call).await.unwrap().entries {
         assert!(entry.plan.is_some() || entry.state() != v1::State::Done, "{entry:?}");

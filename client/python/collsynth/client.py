@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
-from ._native import Connection, parse_size
+from ._native import Connection, ServerError, parse_size
 from .language import MSCCLProgram
 from .topologies import Topology, load
 
@@ -86,15 +86,27 @@ class Job:
 
 
 class Client:
-    """Each argument has a `COLLSYNTH_` variable, as on the command line."""
+    """Each argument but the last has a `COLLSYNTH_` variable, as on the command line.
+
+    `insecure` lets a token go to another machine without TLS. While the server is away, as during a
+    restart, a call is repeated for `patience` seconds.
+    """
 
     def __init__(
-        self, server: str | None = None, *, token_file: _File = None, ca_file: _File = None
+        self,
+        server: str | None = None,
+        *,
+        token_file: _File = None,
+        ca_file: _File = None,
+        insecure: bool = False,
+        patience: float = 30,
     ) -> None:
         self._connection = Connection(
             server or os.environ.get("COLLSYNTH_SERVER") or "127.0.0.1:7470",
             token_file or os.environ.get("COLLSYNTH_TOKEN_FILE") or None,
             ca_file or os.environ.get("COLLSYNTH_CA_FILE") or None,
+            insecure or os.environ.get("COLLSYNTH_INSECURE") == "1",
+            patience,
         )
 
     def plan(
@@ -125,10 +137,21 @@ class Client:
     def watch(self, key: str) -> Iterator[Plan]:
         """The plan now, and each better one until the search ends."""
         last = None
-        for entry in self._connection.watch(key):
+        for entry in self._states(key):
             if (plan := json.loads(entry)["plan"]) not in (None, last):
                 last = plan
                 yield _plan(plan)
+
+    def _states(self, key: str) -> Iterator[str]:
+        while True:
+            states = self._connection.watch(key)
+            try:
+                yield from states
+            except ServerError as error:
+                if error.code != "UNAVAILABLE":
+                    raise
+            else:
+                return
 
     def fetch(self, plan_id: str) -> bytes:
         """A plan's file, checked against its id."""

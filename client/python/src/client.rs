@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use collsynth_client::{Client, ConnectOptions, Error, v1};
+use collsynth_client::{Client, ConnectOptions, Error, retry, v1};
 use collsynth_model::{Collective, Kind, Request, Runtime};
 use collsynth_proto::{WireEnum, code_name, objects};
 use futures::StreamExt;
@@ -25,6 +25,16 @@ type Need = (String, u32, u64, u64);
 pub struct Connection {
     client: Client,
     threads: Arc<tokio::runtime::Runtime>,
+    patience: Duration,
+}
+
+impl Connection {
+    fn call<T: Send, Call>(&self, py: Python, call: impl FnMut() -> Call + Send) -> PyResult<T>
+    where
+        Call: Future<Output = Result<T, Error>> + Send,
+    {
+        wait(py, &self.threads, retry(self.patience, call))
+    }
 }
 
 /// The fields of a request but for its topology.
@@ -57,12 +67,15 @@ impl Connection {
         url: &str,
         token_file: Option<PathBuf>,
         ca_file: Option<PathBuf>,
+        insecure: bool,
+        patience: f64,
     ) -> PyResult<Self> {
         let threads =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let client =
-            wait(py, &threads, Client::connect(url, &ConnectOptions { token_file, ca_file }))?;
-        Ok(Self { client, threads: Arc::new(threads) })
+        let (options, patience) =
+            (ConnectOptions { token_file, ca_file, insecure }, seconds(patience)?);
+        let client = wait(py, &threads, retry(patience, || Client::connect(url, &options)))?;
+        Ok(Self { client, threads: Arc::new(threads), patience })
     }
 
     fn plan(
@@ -79,17 +92,18 @@ impl Connection {
             .map_err(bad_value)?;
         let request =
             Request { in_place, runtime: runtime.parse().map_err(bad_value)?, method, ..request };
-        let answer = wait(py, &self.threads, self.client.request_plan(&request, seconds(budget)?))?;
+        let budget = seconds(budget)?;
+        let answer = self.call(py, || self.client.request_plan(&request, budget))?;
         Ok(json!({ "key": answer.entry.key, "plan": objects::plan(&answer.plan), "cached": answer.cached }).to_string())
     }
 
     fn watch(&self, py: Python, key: &str) -> PyResult<Watch> {
-        let entries = wait(py, &self.threads, self.client.watch_entry(key))?.boxed().into();
+        let entries = self.call(py, || self.client.watch_entry(key))?.boxed().into();
         Ok(Watch { entries, threads: self.threads.clone() })
     }
 
     fn fetch(&self, py: Python, id: &str) -> PyResult<Vec<u8>> {
-        wait(py, &self.threads, self.client.fetch_plan(id))
+        self.call(py, || self.client.fetch_plan(id))
     }
 
     fn submit(
@@ -103,7 +117,7 @@ impl Connection {
     ) -> PyResult<String> {
         let request = Some((&compiled.request(machine, size, runtime)?).into());
         let call = v1::SubmitProgramRequest { request, program: Some((&*compiled.0).into()), pin };
-        let answer = wait(py, &self.threads, self.client.submit_program(call))?;
+        let answer = self.call(py, || self.client.submit_program(call.clone()))?;
         let (plan, entry) = (answer.plan.unwrap_or_default(), answer.entry.unwrap_or_default());
         let served = entry.plan.as_ref() == Some(&plan);
         Ok(json!({ "key": entry.key, "plan": objects::plan(&plan), "served": served }).to_string())
@@ -137,16 +151,16 @@ impl Connection {
             wait: deadline.try_into().ok(),
             budget: None,
         };
-        Ok(objects::job(&wait(py, &self.threads, self.client.create_job_within(call, deadline))?)
-            .to_string())
+        let job = self.call(py, || self.client.create_job_within(call.clone(), deadline))?;
+        Ok(objects::job(&job).to_string())
     }
 
     fn job(&self, py: Python, id: &str) -> PyResult<String> {
-        Ok(objects::job(&wait(py, &self.threads, self.client.job(id))?).to_string())
+        Ok(objects::job(&self.call(py, || self.client.job(id))?).to_string())
     }
 
     fn end_job(&self, py: Python, id: &str) -> PyResult<()> {
-        wait(py, &self.threads, self.client.end_job(id)).map(drop)
+        self.call(py, || self.client.end_job(id)).map(drop)
     }
 }
 

@@ -1,6 +1,8 @@
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from conftest import running
 
 import collsynth
 from collsynth.client import GroupSet, Need
@@ -47,3 +49,26 @@ def test_a_job_has_a_binding_for_each_group(server, staged):
     assert [binding.fallback for binding in job.bindings] == [None, "UNKNOWN_NODE"]
     client.end_job(job.id)
     assert client.job(job.id).state == "ended"
+
+
+def test_a_token_leaves_loopback_in_clear_only_if_the_caller_says_so(server, tmp_path):
+    (tmp_path / "token").write_text("0123456789abcdef")
+    # Linux takes this address for the machine itself, so it leads to the test's own server.
+    elsewhere = server.replace("127.0.0.1", "0.0.0.0")
+    with pytest.raises(collsynth.ServerError, match="could read the token"):
+        collsynth.Client(elsewhere, token_file=tmp_path / "token")
+    client = collsynth.Client(elsewhere, token_file=tmp_path / "token", insecure=True)
+    assert client.plan("gather", "ring:3", "1K", budget=0).plan.id
+
+
+def test_a_call_outlasts_a_restart_of_the_server(tmp_path):
+    serve = "collsynth", "serve", "--data-dir", tmp_path, "--listen"
+    with running(*serve, "127.0.0.1:0") as process:
+        url = process.stdout.readline().split()[-1]
+        client, hasty = collsynth.Client(url, patience=80), collsynth.Client(url, patience=0)
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(client.plan, "gather", "ring:3", "1K", budget=0)
+        with pytest.raises(collsynth.ServerError, match="cannot reach"):
+            hasty.job("any")
+        with running(*serve, url.removeprefix("http://")):
+            assert not answer.result().cached

@@ -1,3 +1,4 @@
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,6 +24,10 @@ pub struct ConnectOptions {
     /// PEM certificates to trust for an https server, in place of the system's
     #[cfg_attr(feature = "clap", arg(long, env = "COLLSYNTH_CA_FILE", value_name = "FILE"))]
     pub ca_file: Option<PathBuf>,
+    /// Send the token without TLS, also to another machine
+    #[cfg_attr(feature = "clap", arg(long, env = "COLLSYNTH_INSECURE"))]
+    #[cfg_attr(feature = "clap", arg(value_parser = clap::builder::FalseyValueParser::new()))]
+    pub insecure: bool,
 }
 
 pub(crate) type Connection = InterceptedService<Channel, Authorization>;
@@ -45,8 +50,21 @@ pub(crate) async fn open(url: &str, options: &ConnectOptions) -> Result<Connecti
         .connect_timeout(CONNECT_TIMEOUT)
         .http2_keep_alive_interval(KEEP_ALIVE)
         .keep_alive_timeout(KEEP_ALIVE);
+    if header.is_some() && !options.insecure && !is_private(&endpoint) {
+        return Err(Error::Options(format!(
+            "anyone on the way to {url} could read the token: use https://, or else --insecure"
+        )));
+    }
     let channel = endpoint.connect().await.map_err(|error| Error::unreachable(url, &error))?;
     Ok(InterceptedService::new(channel, Authorization(header)))
+}
+
+/// Whether what is sent there is encrypted, or stays on this machine.
+fn is_private(endpoint: &Endpoint) -> bool {
+    let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+    endpoint.uri().scheme_str() == Some("https")
+        || host.eq_ignore_ascii_case("localhost")
+        || host.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
 }
 
 fn endpoint(url: &str, ca_file: Option<&Path>) -> Result<Endpoint, Error> {

@@ -24,6 +24,7 @@
 mod connect;
 mod dispatch;
 mod error;
+mod retry;
 
 use std::time::Duration;
 
@@ -40,6 +41,7 @@ pub use crate::connect::ConnectOptions;
 use crate::connect::Connection;
 pub use crate::dispatch::parallel_groups;
 pub use crate::error::Error;
+pub use crate::retry::retry;
 
 /// Where `collsynth serve` listens unless it is told otherwise.
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7470";
@@ -128,7 +130,7 @@ impl Client {
         self.reply(self.cache().list_entries(call).await)
     }
 
-    /// An entry with all its plans, and their latest runs.
+    /// An entry with all its plans, their latest runs, and its bans.
     pub async fn entry(&self, key: &str) -> Result<v1::GetEntryResponse, Error> {
         self.reply(self.cache().get_entry(v1::GetEntryRequest { key: key.into() }).await)
     }

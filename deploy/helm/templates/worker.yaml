@@ -22,9 +22,20 @@ spec:
           args:
             - worker
             - --json
+            - --listen=0.0.0.0:7471
             {{- range .Values.worker.arguments }}
             - {{ quote . }}
             {{- end }}
+          ports:
+            - {name: probes, containerPort: 7471}
+          startupProbe:
+            httpGet: {path: /healthz, port: probes}
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: probes}
+          readinessProbe:
+            httpGet: {path: /readyz, port: probes}
           resources: {{ toJson .Values.worker.resources }}
 {{- if $scales }}
 ---

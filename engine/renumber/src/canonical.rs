@@ -5,7 +5,7 @@
 //! colours mean that a symmetry swaps the vertices, as on real machines, the choice does not matter.
 //! Elsewhere two copies may get different numberings, which costs a synthesis and is never wrong.
 
-use collsynth_model::{Link, Rank, SharedCap, Topology, Wiring};
+use collsynth_model::{Link, Rank, SharedCap, Topology, Wiring, mix};
 use itertools::Itertools;
 
 pub struct Canonical {
@@ -134,13 +134,4 @@ impl Graph {
     fn single_out(&mut self, vertex: usize) {
         self.colours[vertex] = mix(5, self.colours[vertex]);
     }
-}
-
-/// Cache keys depend on this, so it is no library's hash, which could change.
-fn mix(a: u64, b: u64) -> u64 {
-    let scramble = |x: u64| {
-        let x = (x ^ (x >> 31)).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (x ^ (x >> 29)).wrapping_mul(0xd6e8_feb8_6659_fd93)
-    };
-    scramble(scramble(a).rotate_left(23) ^ b)
 }

@@ -71,13 +71,6 @@ pub fn runners_up(request: &Request, on_plan: &mut dyn FnMut(Verified<Plan>)) ->
     faults
 }
 
-/// The plans of [`runners_up`], without its faults.
-pub fn each_quick_method(request: &Request) -> impl Iterator<Item = Verified<Plan>> {
-    let mut plans = Vec::new();
-    runners_up(request, &mut |plan| plans.push(plan));
-    plans.into_iter()
-}
-
 /// Whether the deep stage has nothing left to gain.
 pub fn is_finished(plan: &Plan) -> bool {
     // Only the MILP stages heed a sketch's policy in full.

@@ -1,9 +1,10 @@
 //! What agents say, and the runs that they are asked for.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::time::Duration;
 
-use collsynth_formats::topology::{Member, of_concurrent_groups};
+use collsynth_formats::topology::{Member, Node, of_concurrent_groups};
+use collsynth_model::printable;
 use collsynth_proto::v1::run_report::Ending;
 use collsynth_proto::{decode_plan, v1};
 use collsynth_renumber::canonical;
@@ -15,6 +16,7 @@ use tokio::time::Instant;
 use tonic::Status;
 
 use super::cannot_run;
+use super::rewiring::Rewiring;
 use crate::Shared;
 use crate::arguments::{check_name, duration};
 use crate::errors::{invalid, of_store, over_limit};
@@ -35,44 +37,54 @@ pub fn spans_nodes(nodes: usize) -> String {
 impl Shared {
     pub async fn register_node(
         &self,
-        call: v1::RegisterNodeRequest,
+        mut call: v1::RegisterNodeRequest,
     ) -> Result<Vec<String>, Status> {
-        let v1::RegisterNodeRequest { node: name, topology, device } = call;
-        check_name("node", &name)?;
-        check_device(&device)?;
-        let topology = topology.unwrap_or_default();
-        if topology.encoded_len() > MOST_TOPOLOGY_BYTES {
+        check_name("node", &call.node)?;
+        check_device(&call.device)?;
+        (call.agent, call.host) = (one_line(&call.agent), one_line(&call.host));
+        let source = call.topology.clone().unwrap_or_default();
+        if source.encoded_len() > MOST_TOPOLOGY_BYTES {
             return Err(over_limit("a node's topology may have at most 1 MiB"));
         }
-        let source = topology.clone();
-        let (gpus, wiring, notes) = self.compute(move || describe(&source)).await?;
-        tracing::info!(node = name, gpus, wiring, device, "registered");
-        let node = v1::Node { name, gpus, wiring, device, ..v1::Node::default() };
-        self.store.register_node(&node, &topology).await.map_err(of_store)?;
+        let (machine, wiring, notes) = self.compute(move || describe(&source)).await?;
+        let node = v1::Node { gpus: machine.gpus() as u32, wiring, ..v1::Node::default() };
+        let judge = |old: &[u8]| {
+            let mut rewiring = Rewiring::new(&call.node, machine, old);
+            move |spec: &v1::JobSpec, binding: &v1::Binding| rewiring.harm(spec, binding)
+        };
+        self.store.register_node(&call, &node, judge).await.map_err(of_store)?;
+        tracing::info!(call.node, call.host, node.gpus, node.wiring, call.device, "registered");
         Ok(notes)
     }
 
     pub async fn check_in(&self, call: v1::CheckInRequest) -> Result<v1::CheckInResponse, Status> {
-        let v1::CheckInRequest { node, mut jobs, run } = call;
+        let v1::CheckInRequest { node, mut jobs, run, agent } = call;
         check_name("node", &node)?;
         for job in &mut jobs {
             check_name("job", &job.id)?;
             (job.state, job.message) = (job.state().into(), one_line(&job.message));
+            job.version = one_line(&job.version);
         }
         let mut changes = self.changes.of_node(&node);
-        self.store.check_in(&node, &jobs).await.map_err(of_store)?;
+        self.store.check_in(&node, &one_line(&agent), &jobs).await.map_err(of_store)?;
         if let Some(v1::RunReport { id, ending: Some(ending) }) = &run {
             self.end_run(&node, *id, ending).await?;
         }
-        let known: HashSet<_> = jobs.iter().map(|job| &job.id).collect();
+        let known: HashMap<_, _> = jobs.iter().map(|job| (&job.id, &job.version)).collect();
+        let is_known = |(id, version): &(String, String)| {
+            known.get(id).is_some_and(|&known| known == version || known.is_empty())
+        };
         let until = Instant::now() + HOLD;
         loop {
             let jobs = self.store.jobs_on(&node).await.map_err(of_store)?;
             let next = self.store.next_run(&node).await.map_err(of_store)?;
-            let is_news = known != jobs.iter().collect()
+            let is_news = known.len() != jobs.len()
+                || !jobs.iter().all(is_known)
                 || next.as_ref().map(|run| run.id) != run.as_ref().map(|run| run.id);
             if is_news || Instant::now() >= until {
-                return Ok(v1::CheckInResponse { jobs, run: next });
+                let ids = jobs.iter().map(|(id, _)| id.clone()).collect();
+                let versions = jobs.into_iter().collect();
+                return Ok(v1::CheckInResponse { jobs: ids, run: next, versions });
             }
             let changed = changes.next_within(until - Instant::now());
             self.unless_stopping(changed).await?;
@@ -155,8 +167,8 @@ fn check_wiring(plan_file: &[u8], node: &[u8], gpus: &[u32]) -> anyhow::Result<(
     Ok(())
 }
 
-/// A node's GPUs, a short hash of how it is wired, and the notes on how it was read.
-fn describe(source: &v1::TopologySource) -> Result<(u32, String, Vec<String>), Status> {
+/// A node, a short hash of how it is wired, and the notes on how it was read.
+fn describe(source: &v1::TopologySource) -> Result<(Node, String, Vec<String>), Status> {
     let node = read_node(source).map_err(invalid)?;
     if node.gpus() > MOST_NODE_GPUS {
         return Err(over_limit(format!("a node may have at most {MOST_NODE_GPUS} GPUs")));
@@ -165,7 +177,7 @@ fn describe(source: &v1::TopologySource) -> Result<(u32, String, Vec<String>), S
     let wiring = v1::Topology::from(&canonical(&pair.topology, None).topology);
     let hash = Sha256::digest(wiring.encode_to_vec());
     let hash = hex::encode(&hash[..4]);
-    Ok((node.gpus() as u32, hash, [pair.warnings, pair.assumptions].concat()))
+    Ok((node, hash, [pair.warnings, pair.assumptions].concat()))
 }
 
 fn check_device(device: &str) -> Result<(), Status> {
@@ -177,7 +189,7 @@ fn check_device(device: &str) -> Result<(), Status> {
 
 /// An agent's text is shown in terminals.
 fn one_line(text: &str) -> String {
-    text[..text.floor_char_boundary(LONGEST_MESSAGE)].replace(char::is_control, " ")
+    printable(&text[..text.floor_char_boundary(LONGEST_MESSAGE)].replace(char::is_control, " "))
 }
 
 pub fn check_gpu(node: &Registered, gpu: u32) -> Result<(), Status> {

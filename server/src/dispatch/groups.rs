@@ -1,9 +1,10 @@
 //! From a job's groups to the few requests that they come down to.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use collsynth_formats::topology::{Member, Node, of_concurrent_groups};
-use collsynth_model::{Collective, Kind, Request, Runtime, Topology};
+use collsynth_model::{Collective, Kind, MAX_RANKS, Request, Runtime, Topology};
 use collsynth_proto::{WireEnum, v1};
 use collsynth_renumber::canonical;
 use collsynth_store::Registered;
@@ -48,6 +49,7 @@ pub fn resolve(
     runtime: Runtime,
     bindings: &[v1::Binding],
     registered: &HashMap<String, Registered>,
+    known: &Shapes,
 ) -> Resolved {
     let descriptions = registered.values().map(|node| node.topology.as_slice()).unique();
     let read = |bytes| read_node(&v1::TopologySource::decode(bytes)?);
@@ -66,7 +68,7 @@ pub fn resolve(
                 let kind = Kind::from_wire(need.kind).expect("the spec has been checked");
                 let root = kind.has_root().then_some(need.root as usize);
                 wishes.push(topology.as_ref().map_err(Clone::clone).and_then(|topology| {
-                    let shape = shapes.entry(root).or_insert_with(|| Shape::of(topology, root));
+                    let shape = shapes.entry(root).or_insert_with(|| known.of(topology, root));
                     let request = requests.add(shape, kind, tuned_size(binding), need.in_place)?;
                     Ok(Wish { request, group_ranks: shape.group_ranks.clone() })
                 }));
@@ -133,15 +135,43 @@ struct Shape {
     group_ranks: Vec<u32>,
 }
 
-impl Shape {
-    fn of(topology: &Topology, root: Option<usize>) -> Self {
-        let canonical = canonical(topology, root);
-        Self {
-            hash: Sha256::digest(v1::Topology::from(&canonical.topology).encode_to_vec()).into(),
-            group_ranks: canonical.original.iter().map(|&rank| rank as u32).collect(),
-            topology: canonical.topology,
-        }
+/// Those found lately. That takes seconds for thousands of ranks, which the next such job is spared.
+pub struct Shapes(quick_cache::sync::Cache<([u8; 32], Option<usize>), Arc<Shape>, Routes>);
+
+#[derive(Clone)]
+struct Routes;
+
+impl<Key> quick_cache::Weighter<Key, Arc<Shape>> for Routes {
+    fn weight(&self, _: &Key, shape: &Arc<Shape>) -> u64 {
+        // A small shape's links weigh more than its routes.
+        shape.topology.gpus().pow(2).max(1000) as u64
     }
+}
+
+impl Default for Shapes {
+    fn default() -> Self {
+        // With so few items expected there is one shard, so one shape may take all the room.
+        Self(quick_cache::sync::Cache::with_weighter(32, 3 * MAX_RANKS.pow(2) as u64, Routes))
+    }
+}
+
+impl Shapes {
+    fn of(&self, topology: &Topology, root: Option<usize>) -> Arc<Shape> {
+        let find = || {
+            let canonical = canonical(topology, root);
+            Ok::<_, std::convert::Infallible>(Arc::new(Shape {
+                hash: hash(&canonical.topology),
+                group_ranks: canonical.original.iter().map(|&rank| rank as u32).collect(),
+                topology: canonical.topology,
+            }))
+        };
+        let Ok(shape) = self.0.get_or_insert_with(&(hash(topology), root), find);
+        shape
+    }
+}
+
+fn hash(topology: &Topology) -> [u8; 32] {
+    Sha256::digest(v1::Topology::from(topology).encode_to_vec()).into()
 }
 
 /// A shape's hash, the collective, the size, and whether it is in place.

@@ -1,18 +1,20 @@
-//! Creating a job: from its spec to bindings that never change.
+//! Creating a job: from its spec to its bindings.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
-use collsynth_model::{PlanId, Request, RequestKey};
+use collsynth_model::PlanId;
 use collsynth_proto::job::{parts_of, used_plan};
 use collsynth_proto::v1;
-use collsynth_store::{Entry, NewJob, NewRun, Registered};
+use collsynth_store::{Demand, Entry, NewJob, NewRun, Registered};
 use itertools::Itertools;
 use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
+use tracing::Instrument;
 
 use super::agents::{USUAL_RUN_TIME, check_gpu, spans_nodes};
-use super::groups::{self, Resolved, absence, fallback};
+use super::groups::{self, Resolved, Wish, absence, fallback};
 use super::spec;
 use crate::arguments::{check_name, duration};
 use crate::errors::{self, invalid, of_store};
@@ -25,10 +27,19 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(2);
 
 type Nodes = HashMap<String, Registered>;
 
+/// A job whose requests are in the cache or in the queue.
+struct Entered {
+    /// One for each request.
+    entries: Vec<Result<Entry, v1::Failure>>,
+    /// One for each binding.
+    wishes: Vec<Result<Wish, v1::Failure>>,
+}
+
 impl Shared {
     pub async fn create_job(
-        &self,
+        self: &Arc<Self>,
         call: v1::CreateJobRequest,
+        caller: i64,
         time_left: Option<Duration>,
     ) -> Result<v1::Job, Status> {
         let time_left = time_left.map_or(LONGEST_CALL, |left| left.min(LONGEST_CALL));
@@ -37,7 +48,7 @@ impl Shared {
             Instant::now()
                 + duration("wait", call.wait, USUAL_WAIT, Duration::MAX)?.min(LONGEST_CALL),
         );
-        let (id, budget) = (call.id.as_str(), self.budget(call.budget)?);
+        let (id, demand) = (call.id.as_str(), self.demand(self.budget(call.budget)?, caller));
         check_name("job", id)?;
         let spec = call.spec.ok_or_else(|| invalid("the spec is missing"))?;
         let lifetime = duration("lifetime", spec.lifetime, 7 * DAY, 365 * DAY)?;
@@ -46,15 +57,18 @@ impl Shared {
         }
         let empty = spec::empty_bindings(&spec, self.limits.ranks)?;
 
-        // Another call may fix the job first, or a chosen plan may be banned before it is held.
+        // Another call may fix the job first, or a chosen plan or a node may change before it is held.
         while !self.store.has_job(id, &spec).await.map_err(of_store)? {
             let nodes = self.nodes_of(&spec).await?;
             let staging = staging(&spec, &nodes);
             let mut bindings = empty.clone();
-            match timeout_at(deadline, self.resolve_job(&spec, &empty, nodes)).await {
-                Ok(resolved) => {
-                    let Resolved { requests, wishes } = resolved?;
-                    let plans = self.first_plans(&requests, budget, wait_until, deadline).await?;
+            // This goes on past the deadline, so that later jobs get the plans.
+            let entering =
+                self.clone().enter_job(spec.clone(), empty.clone(), nodes.clone(), demand);
+            match timeout_at(deadline, tokio::spawn(entering.in_current_span())).await {
+                Ok(entered) => {
+                    let Entered { entries, wishes } = entered.map_err(errors::panicked)??;
+                    let plans = self.first_plans(entries, wait_until).await?;
                     for (binding, wish) in bindings.iter_mut().zip(wishes) {
                         let found = wish.and_then(|wish| Ok((plans[wish.request].clone()?, wish)));
                         bind(binding, found.map(|(plan, wish)| (plan, wish.group_ranks)), &spec);
@@ -70,7 +84,17 @@ impl Shared {
             let plans: BTreeSet<_> = used.clone().map(|(_, plan)| plan).collect();
             let runs = if spec.measure { runs(&spec, used) } else { Vec::new() };
             tracing::info!(job = id, ranks = spec.ranks.len(), plans = plans.len(), "fixing");
-            let job = NewJob { id, spec: &spec, bindings, plans, nodes: staging, runs, lifetime };
+            let wirings = nodes.values().collect();
+            let job = NewJob {
+                id,
+                spec: &spec,
+                bindings,
+                plans,
+                nodes: staging,
+                wirings,
+                runs,
+                lifetime,
+            };
             self.store.fix_job(job).await.map_err(of_store)?;
         }
         self.store.job(id).await.map_err(of_store)
@@ -88,55 +112,49 @@ impl Shared {
         Ok(nodes)
     }
 
-    async fn resolve_job(
-        &self,
-        spec: &v1::JobSpec,
-        bindings: &[v1::Binding],
+    async fn enter_job(
+        self: Arc<Self>,
+        spec: v1::JobSpec,
+        bindings: Vec<v1::Binding>,
         nodes: Nodes,
-    ) -> Result<Resolved, Status> {
-        let (runtime, spec, bindings) = (spec::runtime(spec)?, spec.clone(), bindings.to_vec());
-        self.compute(move || Ok(groups::resolve(&spec, runtime, &bindings, &nodes))).await
+        demand: Demand,
+    ) -> Result<Entered, Status> {
+        let (runtime, shared) = (spec::runtime(&spec)?, self.clone());
+        let resolve =
+            move || Ok(groups::resolve(&spec, runtime, &bindings, &nodes, &shared.shapes));
+        let Resolved { requests, wishes } = self.compute(resolve).await?;
+        let mut entries = Vec::new();
+        for request in &requests {
+            entries.push(match self.enter_resolved(request, demand).await {
+                Err(status) if status.code() == Code::Unavailable => return Err(status),
+                Err(status) => Err(fallback("NO_PLAN", status.message())),
+                Ok(entry) => Ok(entry).inspect(|entry| self.count_request(entry)),
+            });
+        }
+        Ok(Entered { entries, wishes })
     }
 
-    /// Queues all requests, unless `deadline` comes first, and waits for them until `wait_until`.
     async fn first_plans(
         &self,
-        requests: &[Request],
-        budget: Duration,
+        entries: Vec<Result<Entry, v1::Failure>>,
         wait_until: Instant,
-        deadline: Instant,
     ) -> Result<Vec<Result<v1::PlanSummary, v1::Failure>>, Status> {
-        let mut found = vec![Err(too_late()); requests.len()];
-        let mut missing: Vec<(usize, RequestKey)> = Vec::new();
-        for (index, request) in requests.iter().enumerate() {
-            let Ok(entered) = timeout_at(deadline, self.enter_resolved(request, budget)).await
-            else {
-                break;
-            };
-            match entered {
-                Ok(entry) => {
-                    self.count_request(&entry);
-                    missing.extend(entry.plan.is_none().then_some((index, entry.key())));
-                    found[index] = plan_of(entry);
-                }
-                Err(status) if status.code() == Code::Unavailable => return Err(status),
-                Err(status) => found[index] = Err(fallback("NO_PLAN", status.message())),
-            }
-        }
-        for &(_, key) in &missing {
+        let missing = entries.iter().flatten().filter(|entry| entry.plan.is_none());
+        let missing = missing.map(Entry::key).collect_vec();
+        for &key in &missing {
             match timeout_at(wait_until, self.wait_for_plan(key)).await {
                 Ok(Err(status)) if status.code() == Code::Unavailable => return Err(status),
                 Ok(_) => (),
                 Err(_) => break,
             }
         }
-        let keys = missing.iter().map(|&(_, key)| key).collect_vec();
-        let mut entries = self.store.entries(&keys).await.map_err(of_store)?;
-        for (index, key) in missing {
-            let evicted = || Err(fallback("NO_PLAN", errors::evicted().message()));
-            found[index] = entries.remove(&key).map_or_else(evicted, plan_of);
-        }
-        Ok(found)
+        let newer = self.store.entries(&missing).await.map_err(of_store)?;
+        let evicted = || fallback("NO_PLAN", errors::evicted().message());
+        let plans = entries.into_iter().map(|entry| match entry? {
+            entry if entry.plan.is_some() => plan_of(entry),
+            entry => plan_of(newer.get(&entry.key()).ok_or_else(evicted)?.clone()),
+        });
+        Ok(plans.collect())
     }
 }
 

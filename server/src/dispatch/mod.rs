@@ -3,6 +3,7 @@
 mod agents;
 mod groups;
 mod jobs;
+mod rewiring;
 mod spec;
 
 use std::sync::Arc;
@@ -14,7 +15,8 @@ use collsynth_proto::v1::dispatch_server::Dispatch;
 use collsynth_store::JobFilter;
 use tonic::{Request, Response, Status};
 
-use crate::access::Role;
+pub use self::groups::Shapes;
+use crate::access::{Role, caller_of};
 use crate::arguments::{check_name, cut_page, number_token, page_size, token_of_number};
 use crate::errors::of_store;
 use crate::{Reply, Shared};
@@ -28,8 +30,8 @@ impl Dispatch for Service {
         call: Request<v1::CreateJobRequest>,
     ) -> Reply<v1::CreateJobResponse> {
         Role::Scheduler.require(&call)?;
-        let time_left = time_left(&call);
-        let job = self.0.create_job(call.into_inner(), time_left).await?;
+        let (caller, time_left) = (caller_of(&call), time_left(&call));
+        let job = self.0.create_job(call.into_inner(), caller, time_left).await?;
         Ok(Response::new(v1::CreateJobResponse { job: Some(job) }))
     }
 

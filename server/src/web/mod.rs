@@ -10,7 +10,10 @@ use axum::http::{StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
+use collsynth_store::Store;
+use tokio::net::TcpListener;
 use tonic::service::Interceptor;
+use tonic::transport::server::TcpIncoming;
 use tonic::{Code, Status};
 
 use crate::access::{Gate, Role};
@@ -46,7 +49,7 @@ pub fn routes(shared: &Arc<Shared>, gate: &Arc<Gate>) -> Router {
         .merge(pages)
         .route("/metrics", get(scrape).route_layer(guard(Role::Agent)))
         .route("/healthz", get(async || "alive\n"))
-        .route("/readyz", get(readiness))
+        .route("/readyz", get(async |shared: Server| readiness(shared.is_ready())))
         .route("/favicon.ico", get(async || StatusCode::NO_CONTENT))
         .with_state(shared.clone())
 }
@@ -94,8 +97,17 @@ async fn scrape(shared: Server) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], shared.metrics.to_text(stats))
 }
 
-async fn readiness(shared: Server) -> (StatusCode, &'static str) {
-    if shared.is_ready() {
+/// For a process that has no server. It is ready while its database takes writes.
+pub async fn serve_worker_probes(listener: TcpListener, store: Store) -> anyhow::Result<()> {
+    let routes = Router::new()
+        .route("/healthz", get(async || "alive\n"))
+        .route("/readyz", get(async move || readiness(store.takes_writes())));
+    let server = tonic::transport::Server::builder().accept_http1(true).add_routes(routes.into());
+    Ok(server.serve_with_incoming(TcpIncoming::from(listener)).await?)
+}
+
+fn readiness(is_ready: bool) -> (StatusCode, &'static str) {
+    if is_ready {
         (StatusCode::OK, "ready\n")
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "not ready\n")

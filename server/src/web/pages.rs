@@ -90,14 +90,14 @@ impl Shared {
     }
 
     pub async fn entry_page(&self, key: &str) -> Result<String, Status> {
-        let v1::GetEntryResponse { entry, plans, runs } = self.entry_in_full(key).await?;
-        let entry = entry.unwrap_or_default();
+        let v1::GetEntryResponse { entry, plans, runs, bans } = self.entry_in_full(key).await?;
         let sections = vec![
-            Section::new("Request", describe::entries(std::slice::from_ref(&entry))),
+            Section::new("Request", describe::entries(entry.as_slice())),
             Section::new("Plans", describe::plans(&plans)),
             Section::new("Runs", describe::runs(&runs)),
+            Section::new("Bans", describe::bans(&bans)),
         ];
-        Ok(render(format!("Entry {}", entry.key), sections))
+        Ok(render(format!("Entry {}", entry.as_ref().map_or(key, |entry| &entry.key)), sections))
     }
 
     pub async fn job_page(&self, id: &str) -> Result<String, Status> {

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use collsynth_client::{Client, ConnectOptions};
 use collsynth_formats::input::{self, MAX_FILE_BYTES};
 use collsynth_formats::msccl_xml::{self, ImportError, ImportOptions};
-use collsynth_model::{Kind, PlanId, Program, Rank};
+use collsynth_model::{Kind, PlanId, Program, Rank, Topology, printable};
 use collsynth_verify::{Fault, Verified, verify};
 
 use crate::Failure;
@@ -34,6 +34,8 @@ pub struct Loaded {
     pub programs: Vec<Verified<Program>>,
     /// For a plan: its id, and the size that it was made for.
     pub plan: Option<(PlanId, u64)>,
+    /// For a plan: the wiring that it was made for.
+    pub topology: Option<Topology>,
     /// False for an XML file whose collective is unknown, so that no output can be checked.
     pub has_definition: bool,
 }
@@ -79,6 +81,7 @@ impl Source {
         }
         Ok(Loaded {
             plan: Some((PlanId::of(bytes), plan.request.size)),
+            topology: Some(plan.request.topology),
             programs: vec![self.verified(plan.program)?],
             has_definition: true,
         })
@@ -95,11 +98,11 @@ impl Source {
             _ => self.bad(error),
         })?;
         for assumption in &imported.assumptions {
-            eprintln!("assumed: {assumption}");
+            eprintln!("assumed: {}", printable(assumption));
         }
         let programs = imported.programs.into_iter().map(|program| self.verified(program));
         let programs = programs.collect::<Result<_, _>>()?;
-        Ok(Loaded { programs, plan: None, has_definition: imported.has_definition })
+        Ok(Loaded { programs, plan: None, topology: None, has_definition: imported.has_definition })
     }
 
     fn verified(&self, program: Program) -> Result<Verified<Program>, Failure> {

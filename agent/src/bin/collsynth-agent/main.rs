@@ -4,6 +4,7 @@
 #[macro_use(print, println)]
 extern crate anstream;
 
+mod choose;
 mod exec;
 mod load;
 mod run;
@@ -15,6 +16,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use collsynth_agent::{Device, Error};
+use collsynth_model::printable;
 
 /// Runs collsynth's plans on the GPUs of this machine, inside a job or on their own.
 #[derive(Parser)]
@@ -128,6 +130,6 @@ fn main() -> ExitCode {
         Err(Failure::BadInput(error)) => (2, error),
         Err(Failure::CouldNotFinish(error)) => (3, error),
     };
-    eprintln!("error: {error:#}");
+    eprintln!("error: {}", printable(&format!("{error:#}")));
     ExitCode::from(status)
 }

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use collsynth_agent::{DataType, Device, Executor, Operator, Options, Repeat, protocol_used};
+use collsynth_formats::topology::parse_gpus;
 use collsynth_model::{Program, Protocol, format_size, parse_size};
 use collsynth_verify::Verified;
+use itertools::Itertools;
 use serde_json::json;
 
+use crate::choose::gpus_wired_as;
 use crate::load::{Loaded, Source};
 use crate::table::{self, Row};
 use crate::{DeviceName, Failure};
@@ -52,6 +55,12 @@ pub struct Arguments {
     /// Spread the ranks over this many GPUs [default: one for each rank, or else one for all]
     #[arg(short = 'g', long, value_name = "N")]
     ngpus: Option<usize>,
+    /// The GPU of each rank, such as 0,1,4 [default: GPUs that are wired as the plan's]
+    #[arg(long, value_name = "LIST")]
+    gpus: Option<String>,
+    /// This machine's wiring: a name such as dgx1, or a file such as the output of `nvidia-smi topo -m`
+    #[arg(short, long, default_value = "local", conflicts_with = "gpus")]
+    topology: String,
     /// Capture the timed launches in a CUDA graph, and replay it this many times
     #[arg(short = 'G', long, default_value_t = 0, value_name = "N")]
     cudagraph: u32,
@@ -106,12 +115,19 @@ fn one_or_all<T: Copy + Send + Sync>(
 
 pub fn run(arguments: &Arguments, device: DeviceName, json: bool) -> Result<(), Failure> {
     let loaded = arguments.source.load()?;
-    let device = device.open()?;
+    let mut device = device.open()?;
+    let chosen = arguments.choose_gpus(&loaded, &device).map_err(Failure::BadInput)?;
+    if let Some(gpus) = &chosen {
+        device = Device::cuda_on(gpus)?;
+    }
     let sizes = arguments.sizes(&loaded, &device).map_err(Failure::BadInput)?;
     let first = &loaded.programs[0];
     let ranks = first.ranks.len();
     let gpus = device.gpus_for(ranks, arguments.ngpus)?;
-    let description = device.describe(ranks, gpus);
+    let mut description = device.describe(ranks, gpus);
+    if let Some(chosen) = &chosen {
+        description += &format!(" (GPUs {})", chosen[..gpus].iter().join(","));
+    }
     warn(&loaded);
 
     let reduces = table::reduces(&first.collective) || !loaded.has_definition;
@@ -182,24 +198,40 @@ fn warn(loaded: &Loaded) {
 }
 
 impl Arguments {
+    /// `None` where it makes no difference: on the host, for XML, and for ranks that share GPUs.
+    fn choose_gpus(&self, loaded: &Loaded, device: &Device) -> anyhow::Result<Option<Vec<usize>>> {
+        let (program, most) = (&loaded.programs[0], device.gpus());
+        let named = self.gpus.as_deref().map(parse_gpus).transpose()?.map(|lists| lists.concat());
+        let ranks = program.ranks.len();
+        match (named, &loaded.topology) {
+            _ if !device.is_gpu() => Ok(None),
+            (Some(gpus), _) => {
+                let are_here = gpus.iter().all_unique() && gpus.iter().all(|&gpu| gpu < most);
+                ensure!(are_here, "--gpus must name different GPUs, from 0 to {}", most - 1);
+                let wanted = self.ngpus.unwrap_or(ranks);
+                ensure!(gpus.len() == wanted, "--gpus must name {wanted} GPUs, or as many as -g");
+                Ok(Some(gpus))
+            }
+            (None, Some(priced)) if ranks > 1 && device.gpus_for(ranks, self.ngpus)? == ranks => {
+                gpus_wired_as(priced, program, &self.topology).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
     fn sizes(&self, loaded: &Loaded, device: &Device) -> anyhow::Result<Vec<u64>> {
         let usual = loaded.plan.map_or(DEFAULT_SIZE, |(_, size)| size);
         let usual = if device.is_gpu() { usual } else { usual.min(MOST_DEFAULT_SIZE_ON_HOST) };
         let first = self.minbytes.unwrap_or(usual.min(self.maxbytes.unwrap_or(usual)));
         let last = self.maxbytes.unwrap_or(first);
-        anyhow::ensure!(
-            first <= last,
-            "-b {} is above -e {}",
-            format_size(first),
-            format_size(last)
-        );
+        ensure!(first <= last, "-b {} is above -e {}", format_size(first), format_size(last));
         let next = |&size: &u64| match self.stepbytes {
             Some(step) => size.checked_add(step),
             None => size.checked_mul(self.stepfactor).map(|next| next.max(1)),
         };
         let all = std::iter::successors(Some(first), next).take_while(|&size| size <= last);
         let sizes: Vec<_> = all.take(MAX_SIZES + 1).collect();
-        anyhow::ensure!(sizes.len() <= MAX_SIZES, "that is over {MAX_SIZES} sizes: raise -i");
+        ensure!(sizes.len() <= MAX_SIZES, "that is over {MAX_SIZES} sizes: raise -i");
         Ok(sizes)
     }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use collsynth_client::v1::run_report::Ending;
-use collsynth_client::{Client, ConnectOptions, DEFAULT_ADDRESS, Error, v1};
+use collsynth_client::{Client, Code, ConnectOptions, DEFAULT_ADDRESS, Error, v1};
 use collsynth_model::parse_size;
 use collsynth_proto::is_name;
 use nix::sys::stat::{Mode, umask};
@@ -54,7 +54,7 @@ pub struct Arguments {
 
 /// What a task in the background ends with.
 enum Done {
-    Staging { job: String, result: anyhow::Result<()> },
+    Staging { job: String, version: String, result: anyhow::Result<()> },
     Run { id: u64, ending: Ending },
 }
 
@@ -67,9 +67,12 @@ enum Staging {
 struct Agent {
     arguments: Arguments,
     node: String,
+    /// Tells this agent from another that claims the node's name.
+    name: String,
     device: DeviceName,
     folder: Arc<Folder>,
-    jobs: BTreeMap<String, Staging>,
+    /// Each with its version.
+    jobs: BTreeMap<String, (String, Staging)>,
     run: Option<(v1::RunReport, AbortHandle)>,
     tasks: JoinSet<Done>,
     pause: Duration,
@@ -87,15 +90,16 @@ pub fn run(arguments: Arguments, device: DeviceName, json: bool) -> Result<(), F
         if arguments.wiring.is_local() { Failure::CouldNotFinish } else { Failure::BadInput };
     arguments.wiring.read().map_err(blame)?;
     start_logging(json).map_err(Failure::BadInput)?;
+    let name = folder.agent_name().map_err(|error| Failure::CouldNotFinish(error.into()))?;
     let (folder, jobs, tasks) = (Arc::new(folder), BTreeMap::new(), JoinSet::new());
     let agent =
-        Agent { arguments, node, device, folder, jobs, run: None, tasks, pause: FIRST_PAUSE };
+        Agent { arguments, node, name, device, folder, jobs, run: None, tasks, pause: FIRST_PAUSE };
     let runtime =
         tokio::runtime::Runtime::new().map_err(|error| Failure::CouldNotFinish(error.into()))?;
     runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate()).expect("SIGTERM can be handled");
         tokio::select! {
-            refusal = agent.serve() => Err(Failure::BadInput(refusal)),
+            refusal = agent.serve() => Err(refusal),
             _ = terminate.recv() => Ok(()),
             _ = tokio::signal::ctrl_c() => Ok(()),
         }
@@ -104,11 +108,16 @@ pub fn run(arguments: Arguments, device: DeviceName, json: bool) -> Result<(), F
 
 impl Agent {
     /// Ends only if trying again is no use. Staged files stay, since jobs outlive an outage.
-    async fn serve(mut self) -> anyhow::Error {
+    async fn serve(mut self) -> Failure {
         loop {
             let Err(error) = self.stay_connected().await else { continue };
-            if matches!(error.downcast_ref(), Some(Error::Options(_))) {
-                return error;
+            match error.downcast_ref::<Error>() {
+                Some(Error::Options(_)) => return Failure::BadInput(error),
+                // A restart mends this once the other agent is gone.
+                Some(refusal) if refusal.code() == Code::AlreadyExists => {
+                    return Failure::CouldNotFinish(error);
+                }
+                _ => {}
             }
             tracing::warn!("{error:#}; trying again within {:?}", self.pause);
             // Jitter keeps a thousand agents from coming back at once.
@@ -122,7 +131,9 @@ impl Agent {
         let topology = self.arguments.wiring.read()?;
         let client = Client::connect(&self.arguments.server, &self.arguments.connect).await?;
         let (node, device) = (self.node.clone(), self.device.name().into());
-        let call = v1::RegisterNodeRequest { node, topology: Some(topology.clone()), device };
+        let (agent, host) = (self.name.clone(), whole_host_name()?);
+        let call =
+            v1::RegisterNodeRequest { node, topology: Some(topology.clone()), device, agent, host };
         let notes = timeout(CALL_TIME, client.register_node(call))
             .await
             .context("the server is silent")??;
@@ -145,21 +156,31 @@ impl Agent {
     }
 
     fn report(&self) -> v1::CheckInRequest {
-        let jobs = self.jobs.iter().map(|(id, staging)| {
+        let jobs = self.jobs.iter().map(|(id, (version, staging))| {
             let (state, message) = match staging {
                 Staging::Working(_) => (v1::StagingState::Waiting, ""),
                 Staging::Staged => (v1::StagingState::Staged, ""),
                 Staging::Failed { why, .. } => (v1::StagingState::Failed, why.as_str()),
             };
-            v1::JobReport { id: id.clone(), state: state.into(), message: message.into() }
+            v1::JobReport {
+                id: id.clone(),
+                state: state.into(),
+                message: message.into(),
+                version: version.clone(),
+            }
         });
         let run = self.run.as_ref().map(|(report, _)| report.clone());
-        v1::CheckInRequest { node: self.node.clone(), jobs: jobs.collect(), run }
+        v1::CheckInRequest {
+            node: self.node.clone(),
+            jobs: jobs.collect(),
+            run,
+            agent: self.name.clone(),
+        }
     }
 
     fn follow(
         &mut self,
-        v1::CheckInResponse { mut jobs, run }: v1::CheckInResponse,
+        v1::CheckInResponse { mut jobs, run, versions }: v1::CheckInResponse,
         client: &Client,
     ) {
         self.pause = FIRST_PAUSE;
@@ -167,8 +188,10 @@ impl Agent {
             ended.into_iter().for_each(|done| self.note(done));
         }
         jobs.retain(|id| is_name(id));
-        self.jobs.retain(|id, staging| match staging {
-            Staging::Working(task) if !jobs.contains(id) => {
+        let version_of = |id: &str| versions.get(id).cloned().unwrap_or_default();
+        let is_wanted = |id: &String, version: &str| jobs.contains(id) && version == version_of(id);
+        self.jobs.retain(|id, (version, staging)| match staging {
+            Staging::Working(task) if !is_wanted(id, version) => {
                 task.abort();
                 false
             }
@@ -176,18 +199,22 @@ impl Agent {
             Staging::Working(task) if task.is_finished() => false,
             Staging::Failed { at, .. } if at.elapsed() > RETRY_STAGING => false,
             Staging::Staged if !self.folder.has(id) => false,
-            _ => jobs.contains(id),
+            _ => is_wanted(id, version),
         });
-        if let Err(error) = self.folder.keep_only(&jobs) {
+        if let Err(error) = self.folder.keep_only(|name| jobs.iter().any(|id| id == name)) {
             tracing::warn!(%error, "cannot remove the files of an ended job");
         }
         for job in jobs {
+            let wanted = version_of(&job);
             self.jobs.entry(job.clone()).or_insert_with(|| {
                 let (folder, client, node) =
                     (self.folder.clone(), client.clone(), self.node.clone());
-                Staging::Working(self.tasks.spawn(async move {
-                    Done::Staging { result: folder.stage(&client, &job, &node).await, job }
-                }))
+                let version = wanted.clone();
+                let staging = async move {
+                    let result = folder.stage(&client, &job, &version, &node).await;
+                    Done::Staging { job, version, result }
+                };
+                (wanted, Staging::Working(self.tasks.spawn(staging)))
             });
         }
 
@@ -205,7 +232,7 @@ impl Agent {
 
     fn note(&mut self, done: Done) {
         match done {
-            Done::Staging { job, result } => {
+            Done::Staging { job, version, result } => {
                 let staging = match result {
                     Ok(()) => Staging::Staged,
                     Err(error) => Staging::Failed { why: format!("{error:#}"), at: Instant::now() },
@@ -214,7 +241,9 @@ impl Agent {
                     Staging::Failed { why, .. } => tracing::warn!(job, "cannot stage: {why}"),
                     _ => tracing::info!(job, "staged"),
                 }
-                self.jobs.entry(job).and_modify(|old| *old = staging);
+                if let Some(known) = self.jobs.get_mut(&job).filter(|known| known.0 == version) {
+                    known.1 = staging;
+                }
             }
             Done::Run { id, ending } => {
                 tracing::info!(run = id, ?ending, "ran");
@@ -226,8 +255,12 @@ impl Agent {
     }
 }
 
+fn whole_host_name() -> anyhow::Result<String> {
+    Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned())
+}
+
 fn host_name() -> anyhow::Result<String> {
-    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    let host = whole_host_name()?;
     let short = host.split('.').next().filter(|name| is_name(name));
     short.map(String::from).ok_or_else(|| anyhow!("`{host}` cannot name a node: give --node"))
 }

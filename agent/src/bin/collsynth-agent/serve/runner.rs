@@ -47,9 +47,11 @@ async fn measure(
     file.write_all(&client.fetch_plan(&run.plan_id).await?)?;
     let gpus: Vec<_> = run.gpus.iter().map(u32::to_string).collect();
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("collsynth-agent").args(["run", "--json", "--device", device.name(), "-g"]);
+    command.arg0("collsynth-agent").args(["run", "--json", "--device", device.name(), "--gpus"]);
     command
-        .arg(gpus.len().to_string())
+        // The server has checked their wiring.
+        .arg(format!("0-{}", gpus.len().saturating_sub(1)))
+        .args(["-g", &gpus.len().to_string()])
         .arg(file.path())
         // The numbers are nvidia-smi's, whatever this process was started with.
         .env("CUDA_DEVICE_ORDER", "PCI_BUS_ID")

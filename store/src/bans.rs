@@ -1,0 +1,139 @@
+//! Bans. Each holds for a program on its wiring, at every size and numbering.
+
+use std::time::SystemTime;
+
+use collsynth_model::{Plan, PlanId, RequestKey};
+use collsynth_proto::{decode_plan, v1};
+use itertools::Itertools;
+use sqlx::PgConnection;
+use sqlx::types::chrono::{DateTime, Utc};
+
+use crate::{Candidate, Error, Prefix, Result, Store, entry, jobs, torch};
+
+/// Those who publish share this lock, so that no plan slips in while a ban is applied.
+pub(crate) const SHARE_LOCK: &str =
+    "select pg_advisory_xact_lock_shared(hashtext('collsynth bans'))";
+const TAKE_LOCK: &str = "select pg_advisory_xact_lock(hashtext('collsynth bans'))";
+
+pub(crate) fn marks(plan: &Plan) -> Vec<i64> {
+    plan.marks().into_iter().map(u64::cast_signed).collect()
+}
+
+pub(crate) struct Refusal {
+    pub reason: String,
+    /// The ban came from a release whose bans held for one request, and had no marks till now.
+    pub has_grown: bool,
+}
+
+/// If a ban keeps the plan out, that is noted under its id and its entry.
+pub(crate) async fn refusal(
+    transaction: &mut PgConnection,
+    candidate: &Candidate,
+) -> Result<Option<Refusal>> {
+    let Candidate { key, program_hash, marks, .. } = candidate;
+    torch::move_bans(transaction, candidate.torch_key, *key).await?;
+    let grow = "update bans set marks = $3 where (key, program_hash) = ($1, $2) and marks is null";
+    let grow = sqlx::query(grow).bind(key.0).bind(program_hash).bind(marks);
+    let has_grown = grow.execute(&mut *transaction).await?.rows_affected() > 0;
+    let reason = sqlx::query_scalar(
+        "with ban as (
+            select * from bans where marks && $3 or (key, program_hash) = ($1, $2)
+            order by created_at limit 1
+        ), noted as (
+            insert into bans (plan_id, key, program_hash, reason, created_at, marks, was_stored)
+            select $4, $1, $2, reason, created_at, marks, false from ban on conflict do nothing
+        )
+        select reason from ban",
+    );
+    let reason = reason.bind(key.0).bind(program_hash).bind(marks).bind(candidate.summary().id);
+    Ok(reason.fetch_optional(transaction).await?.map(|reason| Refusal { reason, has_grown }))
+}
+
+impl Store {
+    /// Banning twice does no harm.
+    pub async fn ban(&self, prefix: &Prefix, reason: &str) -> Result<PlanId> {
+        let (id, earlier_ban) = self.find_plan_or_ban(prefix).await?;
+        if earlier_ban.is_none() {
+            self.apply_ban(PlanId(id), reason).await?;
+        }
+        Ok(PlanId(id))
+    }
+
+    /// Withdraws every plan that has a mark of this one, which is stored or banned.
+    pub(crate) async fn apply_ban(&self, id: PlanId, reason: &str) -> Result<()> {
+        self.mark_plans_like(id).await?;
+        let mut transaction = self.pool.begin().await?;
+        sqlx::query(TAKE_LOCK).execute(&mut *transaction).await?;
+        let banned = sqlx::query_as(
+            "insert into bans (plan_id, key, program_hash, reason, marks)
+            select id, key, program_hash, $2, banned.marks from plans, (
+                select marks from plans where id = $1
+                union all select marks from bans where plan_id = $1 limit 1
+            ) banned
+            where id = $1 or plans.marks && banned.marks
+            on conflict (plan_id) do update set was_stored = true
+            returning key, plan_id",
+        );
+        let banned: Vec<([u8; 32], [u8; 32])> =
+            banned.bind(id.0).bind(reason).fetch_all(&mut *transaction).await?;
+        // Entries before jobs, and each in their order, as everyone locks them.
+        let by_entry = banned.iter().copied().into_group_map().into_iter().sorted().collect_vec();
+        for (key, _) in &by_entry {
+            entry::lock(&mut transaction, RequestKey(*key)).await?;
+        }
+        let ids = banned.iter().map(|&(_, id)| id).collect_vec();
+        // A job that is being fixed with one of them has finished once this returns.
+        let hold = sqlx::query("select from plans where id = any($1) order by id for update");
+        hold.bind(&ids).execute(&mut *transaction).await?;
+        let holders = "select distinct job from job_plans where plan_id = any($1) order by job";
+        let holders: Vec<String> =
+            sqlx::query_scalar(holders).bind(&ids).fetch_all(&mut *transaction).await?;
+        let names = ids.iter().map(|&id| PlanId(id).to_string()).collect_vec();
+        let message = Error::Banned(reason.into()).to_string();
+        for job in holders {
+            jobs::withdraw_plans(&mut transaction, &job, |_, binding| {
+                let is_banned = names.contains(&binding.plan.as_ref()?.id);
+                is_banned.then(|| v1::Failure { reason: "BANNED".into(), message: message.clone() })
+            })
+            .await?;
+        }
+        for (key, ids) in by_entry {
+            self.withdraw(&mut transaction, RequestKey(key), &ids).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    /// Gives marks to the plans that were stored without, if they could share one with this plan.
+    async fn mark_plans_like(&self, id: PlanId) -> Result<()> {
+        let unmarked = sqlx::query_scalar(
+            "select id from plans join entries using (key) where marks is null and (kind, ranks) in (
+                select kind, ranks from entries where key in (
+                    select key from plans where id = $1 union select key from bans where plan_id = $1
+                )
+            )",
+        );
+        for other in unmarked.bind(id.0).fetch_all(&self.pool).await? {
+            let read = |file: Vec<u8>| decode_plan(&file).ok().as_ref().map(marks);
+            let marks = self.with_plan_file(PlanId(other), read).await?;
+            let update = sqlx::query("update plans set marks = $2 where id = $1");
+            update.bind(other).bind(marks).execute(&self.pool).await?;
+        }
+        Ok(())
+    }
+
+    /// Those that have removed a plan of this entry, or kept one out. The newest come first.
+    pub async fn bans_of(&self, key: RequestKey) -> Result<Vec<v1::Ban>> {
+        let bans = sqlx::query_as(
+            "select plan_id, reason, created_at from bans where key = $1
+            order by created_at desc, was_stored desc limit 100",
+        );
+        let bans: Vec<([u8; 32], String, DateTime<Utc>)> =
+            bans.bind(key.0).fetch_all(&self.pool).await?;
+        let ban = |(id, reason, time)| v1::Ban {
+            plan_id: PlanId(id).to_string(),
+            reason,
+            create_time: Some(SystemTime::from(time).into()),
+        };
+        Ok(bans.into_iter().map(ban).collect())
+    }
+}
