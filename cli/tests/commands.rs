@@ -247,6 +247,15 @@ fn a_plan_for_an_msccl_runtime_runs_at_the_size_as_it_was_typed() {
 }
 
 #[test]
+fn a_file_with_a_root_is_exported_only_for_calls_with_that_root() {
+    let folder = Folder::with(&[]);
+    folder.run("plan broadcast -t ring:3 -s 1K --runtime azure --budget 0s -o plan", 0);
+    let export = "export plan --format msccl-xml --runtime azure -o out.xml";
+    assert!(folder.run(export, 2).1.contains("--same-root"));
+    folder.run(&format!("{export} --same-root"), 0);
+}
+
+#[test]
 fn export_says_which_calls_a_file_will_not_get() {
     let folder = Folder::with(&[]);
     folder.run("plan allreduce -t ring:3 -s 1K --method ring --budget 0s -o plan", 0);

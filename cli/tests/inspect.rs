@@ -232,7 +232,7 @@ fn every_collective_is_still_right_in_both_formats() {
     let folder = Folder::new();
     for (kind, in_place) in itertools::iproduct!(Kind::STANDARD, [false, true]) {
         folder.plan(kind, in_place);
-        folder.run("export plan --format msccl-xml -o out.xml", 0);
+        folder.run("export plan --format msccl-xml --same-root -o out.xml", 0);
         folder.run("export plan --format msccl-json -o out.json", 0);
         let plan = folder.json("check plan", 0);
         let xml = folder.json("check out.xml", 0);

@@ -89,9 +89,10 @@ impl Shared {
                 }
             }
         };
-        // A request does not wait for this. It keeps lists and metrics true.
+        // A request does not wait for this. It brings up to date what an older engine has left.
         let reprice = async {
             loop {
+                _ = self.store.remake_entries_of_old_bans(self.engine.pricer.version).await;
                 for key in self.store.with_old_prices(self.engine.pricer).await.unwrap_or_default()
                 {
                     _ = self.store.reprice(key, self.engine.pricer).await;

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use sqlx::PgConnection;
 use sqlx::types::chrono::{DateTime, Utc};
 
-use crate::{Candidate, Error, Prefix, Result, Store, entry, jobs, torch};
+use crate::{Candidate, Error, Prefix, Result, Stage, Store, entry, jobs, torch};
 
 /// Those who publish share this lock, so that no plan slips in while a ban is applied.
 pub(crate) const SHARE_LOCK: &str =
@@ -119,6 +119,23 @@ impl Store {
             update.bind(other).bind(marks).execute(&self.pool).await?;
         }
         Ok(())
+    }
+
+    /// Has each entry with a ban that lacks marks made again, once for each engine. If that gives the
+    /// banned program, the ban gets its marks, and so reaches every size and numbering.
+    pub async fn remake_entries_of_old_bans(&self, engine_version: u32) -> Result<()> {
+        let mut transaction = self.pool.begin().await?;
+        let keys = sqlx::query_scalar(
+            "update entries set engine_version = $1 where key in (
+                select key from entries
+                where engine_version < $1 and key in (select key from bans where marks is null)
+                for update skip locked
+            ) returning key",
+        );
+        for key in keys.bind(engine_version as i32).fetch_all(&mut *transaction).await? {
+            self.begin(&mut transaction, RequestKey(key), Stage::Quick).await?;
+        }
+        Ok(transaction.commit().await?)
     }
 
     /// Those that have removed a plan of this entry, or kept one out. The newest come first.

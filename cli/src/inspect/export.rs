@@ -29,6 +29,9 @@ pub struct Arguments {
     /// The sizes at which the runtime should choose this XML [default: an XML file's own, or 0..1T]
     #[arg(long, value_name = "MIN..MAX", value_parser = parse_sizes)]
     sizes: Option<RangeInclusive<u64>>,
+    /// Every call of this collective has the file's root. The runtimes do not check that
+    #[arg(long)]
+    same_root: bool,
     #[command(flatten)]
     source: SourceArguments,
 }
@@ -81,6 +84,11 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
 impl Arguments {
     fn convert(&self, source: Source) -> Conversion {
         match self.format {
+            Format::MscclXml if has_root(&source) && !self.same_root => Err(anyhow!(
+                "the runtimes would run this file for a call with any root, and give wrong data: \
+                 pass --same-root if every call has the file's root"
+            ))
+            .bad_input(),
             Format::MscclXml => to_xml(&source, &self.xml_options(&source)),
             Format::MscclJson if self.runtime.is_some() || self.sizes.is_some() => {
                 Err(anyhow!("--runtime and --sizes go only with msccl-xml")).bad_input()
@@ -98,6 +106,10 @@ impl Arguments {
         };
         ExportOptions { runtime: self.runtime, sizes, label: source.name() }
     }
+}
+
+fn has_root(source: &Source) -> bool {
+    source.programs()[0].collective.kind().has_root()
 }
 
 fn to_json(source: Source) -> Conversion {

@@ -93,7 +93,8 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
             runtime: arguments.runtime,
             method: arguments.method.as_deref().map(str::to_lowercase),
             ..Request::new(topology.clone(), collective.clone(), size).bad_input()?
-        })
+        }
+        .at(size))
     };
     let (smallest, largest) = (request(*arguments.size.start())?, request(*arguments.size.end())?);
     if arguments.size.start() != arguments.size.end() {
@@ -103,7 +104,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
         return Err(anyhow!("--plot needs a range of sizes, such as -s 1K..1G")).bad_input();
     }
 
-    let found = find(&smallest, *arguments.size.start(), arguments.budget, &arguments.server)?;
+    let found = find(&smallest, arguments.budget, &arguments.server)?;
     warn_of_stand_ins([&found]);
     if let Some(path) = &arguments.output {
         write_file(path, &found.file)?;
@@ -131,22 +132,6 @@ fn warn_of_stand_ins<'a>(found: impl IntoIterator<Item = &'a Found>) {
     }
 }
 
-/// The best plan that the runtime runs at `bytes`. The search and the cache know only the rounded
-/// size, so a count with few factors of two may need a plan of its own.
-fn find(
-    request: &Request,
-    bytes: u64,
-    budget: Duration,
-    server: &ServerArguments,
-) -> Result<Found, Failure> {
-    let found = search(request, budget, server)?;
-    if found.plan.runs_at(bytes) {
-        return Ok(found);
-    }
-    let plan = collsynth_synthesize::quick_at(request, bytes).map_err(blame)?;
-    Ok(Found { file: encode_plan(&plan), plan, cached: false })
-}
-
 fn blame(error: SynthesisError) -> Failure {
     match error.is_bad_request() {
         true => Failure::BadInput(error.into()),
@@ -154,7 +139,7 @@ fn blame(error: SynthesisError) -> Failure {
     }
 }
 
-fn search(request: &Request, budget: Duration, server: &ServerArguments) -> Result<Found, Failure> {
+fn find(request: &Request, budget: Duration, server: &ServerArguments) -> Result<Found, Failure> {
     let task = format!("planning {} for {}", request.collective.name(), format_size(request.size));
     let progress = spinner(task.clone());
     let report = |method: &str, us: f64| {

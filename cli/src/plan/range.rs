@@ -30,15 +30,15 @@ pub fn run(arguments: &Arguments, smallest: &Request, largest: u64, json: bool) 
     let budget = arguments.budget / powers.clone().count() as u32;
     let mut stretches: Vec<Stretch> = Vec::new();
     for power in powers {
-        let request = Request { size: 1 << power, ..smallest.clone() };
         let bytes = if stretches.is_empty() {
             *arguments.size.start()
         } else {
-            request.size.min(*arguments.size.end())
+            (1 << power).min(*arguments.size.end())
         };
-        let found = find(&request, bytes, budget, &arguments.server)?;
+        let request = smallest.clone().at(bytes);
+        let found = find(&request, budget, &arguments.server)?;
         if let Some(Stretch { found: last, priced }) = stretches.last_mut()
-            && last.plan.runs_at(bytes)
+            && last.plan.runs_for(&request)
         {
             let stretched = at_size_of(&last.plan, &found.plan).could_not_finish()?;
             if stretched.predicted_us <= found.plan.predicted_us * WORTH_ANOTHER_PLAN {

@@ -47,6 +47,8 @@ async fn an_agent_removes_and_replaces_only_what_it_has_staged() {
             ("jobs/shared/notes.txt", None),
         ],
     );
+    let checkpoint = fs::File::create(folder.path().join("jobs/other/checkpoint")).unwrap();
+    checkpoint.set_len(3 << 30).unwrap();
     let agent = Agent::start_in(folder, &server.url, "a", "-t ring:3").await;
     assert_eq!(create_job(&server, "shared", "a:0-2")["stagings"][0]["state"], "staged");
     let blocked = create_job(&server, "other", "a:0-2");
@@ -108,6 +110,12 @@ async fn a_server_leaves_alone_other_files_and_a_postgres_that_was_started_by_ha
     let assert_kept = plant(data.path(), &[("serve.lock", None), ("postgres.new/base", None)]);
     Server::start(&mut private_server(data.path(), &[])).process.stop().await;
     assert_kept();
+    fs::write(data.path().join("collsynth-backup.dump"), "from elsewhere").unwrap();
+    Server::start(&mut private_server(data.path(), &[])).process.stop().await;
+    assert_eq!(
+        fs::read(data.path().join("collsynth-backup.dump.kept-1")).unwrap(),
+        b"from elsewhere"
+    );
 
     let cluster = data.path().join("postgres");
     let pg_ctl = |words: &[&str]| {
@@ -139,7 +147,9 @@ async fn the_private_database_moves_to_a_newer_postgres_with_or_without_the_old_
         server.json(&format!("cache pin {}", id.as_str().unwrap()));
         if is_killed {
             drop(server);
-            // The last dump lacks the pin.
+            // The last dump lacks the pin, however new a copy makes it look.
+            let dump = data.path().join("collsynth-backup.dump");
+            fs::write(&dump, fs::read(&dump).unwrap()).unwrap();
             let said = refusal(private_server(data.path(), &[new]));
             assert!(said.contains(&format!("postgresql={}", old_version.trim())), "{said}");
         } else {

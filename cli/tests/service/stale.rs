@@ -130,3 +130,16 @@ async fn after_an_upgrade_answers_and_jobs_rest_on_the_new_engines_times() {
     postgres.execute(older).await;
     assert_eq!(server.json(&create.replace("ID", "after"))["bindings"][0], right);
 }
+
+#[tokio::test]
+async fn for_an_msccl_runtime_the_server_makes_plans_that_divide_the_size_as_it_was_typed() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "");
+    let (client, _agent) = (server.client().await, Agent::start(&server.url, "a", "-t dgx1").await);
+    let flags = "--runtime azure --budget 0s";
+    let asked = server.json(&format!("plan allreduce -t dgx1 --gpus 0-5 -s 4000008 {flags}"));
+    let job = server.json(&format!("job create j --ranks a:0-5 --need allreduce:4000008 {flags}"));
+    for plan in [&asked, &job["bindings"][0]["plan"]] {
+        assert_eq!(1_000_002 % verified(&client, id(plan)).await.program.chunks, 0);
+    }
+}

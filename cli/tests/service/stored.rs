@@ -69,11 +69,10 @@ async fn what_was_stored_for_torch_holds_for_the_agent() {
     let outranked_pin = "3b7d1897";
     verified(&client, outranked_pin).await;
 
-    // A plan that is not pinned is served until the search has one for the kernel.
-    let old = plan("scatter", "torch");
-    assert!(old["id"].as_str().unwrap().starts_with("96f7c2af"));
+    // A plan that is not pinned stays, beside those that the search makes for the kernel.
     assert_sound(&postgres, &client).await;
-    assert!(plan("scatter", "torch")["predicted_us"].as_f64() < old["predicted_us"].as_f64());
+    verified(&client, "96f7c2af").await;
+    assert_eq!(plan("scatter", "torch")["cached"], true);
     assert_eq!(postgres.count("bans join entries using (key) where reason = 'slow'").await, 1);
 
     // This plan was banned, and its entry then evicted.
@@ -102,9 +101,10 @@ async fn a_database_of_schema_4_and_its_staged_job_go_on_working() {
         .status()
         .unwrap();
     let agent = Agent::start_in(folder, &server.url, "node", "-t ring:3").await;
-    until(async || agent.index("stored")["job_version"].is_string()).await;
+    let has = |name: &str| agent.job_folder("stored").join(name).exists();
+    until(async || has("job.json.kept-1") && has("job.json")).await;
+    assert!(agent.index("stored")["job_version"].is_string());
     assert_eq!(server.json("job show stored")["fallbacks"], 0);
-    assert_eq!(std::fs::read_dir(agent.job_folder("stored")).unwrap().count(), 3);
 
     let pinned = server.json("plan allreduce -t ring:3 -s 1K --budget 0s");
     let summary = &server.json("cache list --pinned")["entries"][0]["plan"];
@@ -113,9 +113,7 @@ async fn a_database_of_schema_4_and_its_staged_job_go_on_working() {
     }
     assert_eq!(server.json("cache show 304b347d")["bans"][0]["reason"], "it hung");
 
-    // Once the banned program is made again, its ban reaches the copy at the next size.
-    let client = server.client().await;
-    _ = server.run("plan allgather -t ring:3 -s 1K --budget 0s");
-    assert_sound(&postgres, &client).await;
+    // The ban reaches the copy at the next size, though nobody asks for its own.
+    until(async || !server.run("show 0fab7f38").status.success()).await;
     assert!(server.refusal("show 0fab7f38", 2).contains("it hung"));
 }

@@ -91,7 +91,8 @@ impl Connection {
         let request = Request::new(machine.0.clone(), collective.map_err(bad_value)?, size)
             .map_err(bad_value)?;
         let request =
-            Request { in_place, runtime: runtime.parse().map_err(bad_value)?, method, ..request };
+            Request { in_place, runtime: runtime.parse().map_err(bad_value)?, method, ..request }
+                .at(size);
         let budget = seconds(budget)?;
         let answer = self.call(py, || self.client.request_plan(&request, budget))?;
         Ok(json!({ "key": answer.entry.key, "plan": objects::plan(&answer.plan), "cached": answer.cached }).to_string())

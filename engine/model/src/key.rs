@@ -80,7 +80,16 @@ impl Request {
     }
 
     fn key_under(&self, runtime: &str) -> RequestKey {
-        let Request { topology, collective, size, in_place, runtime: _, method, sketch } = self;
+        let Request {
+            topology,
+            collective,
+            size,
+            in_place,
+            runtime: _,
+            method,
+            sketch,
+            fewer_chunks,
+        } = self;
         let mut encoder = Encoder(Sha256::new());
         encoder.text(ENCODING);
         encoder.wiring(topology.wiring());
@@ -90,6 +99,7 @@ impl Request {
         encoder.text(runtime);
         encoder.optional("method", method.as_deref(), Encoder::text);
         encoder.optional("sketch", sketch.clone().map(Sketch::normalized), Encoder::sketch);
+        encoder.optional("chunks", fewer_chunks.map(u64::from), Encoder::number);
         RequestKey(encoder.0.finalize().into())
     }
 }

@@ -47,12 +47,14 @@ impl Plan {
     /// is one that its runtime runs.
     pub fn is_stand_in(&self) -> bool {
         self.request.method.as_ref().is_some_and(|named| *named != self.method)
-            || !self.runs_at(self.request.size)
+            || !self.runs_for(&self.request)
     }
 
-    /// Whether its runtime takes it for a call of this size.
-    pub fn runs_at(&self, bytes: u64) -> bool {
-        !self.request.runtime.reads_xml() || self.program.divides(bytes)
+    /// Whether the request's runtime takes it for that request's calls.
+    pub fn runs_for(&self, request: &Request) -> bool {
+        let fits = |most: u32| most.is_multiple_of(self.program.chunks);
+        !request.runtime.reads_xml()
+            || self.program.divides(request.size) && request.fewer_chunks.is_none_or(fits)
     }
 
     /// Whether NCCL is predicted to be as good, so that the answer is "use NCCL".

@@ -93,6 +93,11 @@ pub enum RequestError {
     Topology(#[from] TopologyError),
 }
 
+/// The largest power of two that divides a number.
+fn twos_in(number: u64) -> u32 {
+    1 << number.trailing_zeros().min(u32::BITS - 1)
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     pub topology: Topology,
@@ -106,6 +111,8 @@ pub struct Request {
     pub method: Option<String>,
     /// What every plan must obey.
     pub sketch: Option<Sketch>,
+    /// Set by [`Self::at`], where the size before rounding allows fewer than `size` does.
+    pub fewer_chunks: Option<u32>,
 }
 
 impl Request {
@@ -130,7 +137,28 @@ impl Request {
             runtime: Runtime::default(),
             method: None,
             sketch: None,
+            fewer_chunks: None,
         })
+    }
+
+    /// The request for calls of just this size. Its runtime must have been set.
+    pub fn at(self, bytes: u64) -> Self {
+        let rounded = Self { size: bytes.next_power_of_two(), fewer_chunks: None, ..self };
+        let own = twos_in(rounded.collective.floats_in_a_part(bytes));
+        Self { fewer_chunks: (Some(own) < rounded.most_chunks()).then_some(own), ..rounded }
+    }
+
+    /// An MSCCL runtime runs a file only if its chunks divide the call's count. So the chunks of a
+    /// part must divide this power of two. `None` if the runtime takes any number.
+    pub fn most_chunks(&self) -> Option<u32> {
+        // nccl-tests keeps each rank's part to whole 16 bytes, which hold this many floats.
+        const FLOATS_IN_ANY_PART: u64 = 4;
+        // Where the ranks do not divide the size, no call has just that size.
+        let uneven = if self.collective.parts().is_power_of_two() { 0 } else { FLOATS_IN_ANY_PART };
+        let counts = self.collective.floats_in_a_part(self.size) | uneven;
+        self.runtime
+            .reads_xml()
+            .then(|| twos_in(counts | u64::from(self.fewer_chunks.unwrap_or(0))))
     }
 }
 

@@ -44,7 +44,7 @@ impl<'a> Goal<'a> {
     }
 
     pub fn within(request: &'a Request, allowance: Allowance) -> Self {
-        let most_chunks = divide::most_chunks(request, request.size);
+        let most_chunks = request.most_chunks();
         Self { request, allowance, limit: Limit::of(request), most_chunks }
     }
 

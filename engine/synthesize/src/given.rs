@@ -38,7 +38,7 @@ pub fn plan_program(
     if request.runtime.reads_xml() {
         check_loads(&plan, request.runtime, request.size)?;
     }
-    if !plan.runs_at(request.size) {
+    if !plan.runs_for(request) {
         let count = request.collective.floats_in_a_part(request.size);
         let (runtime, chunks) = (request.runtime, plan.program.chunks);
         return Err(SynthesisError::Indivisible { runtime, chunks, count });

@@ -26,7 +26,7 @@ pub use error::SynthesisError;
 pub use given::{plan_program, plan_schedule, price_program};
 pub use job::{JobError, Misfit, quick_for_job, refit_for_job};
 pub use method::{EXACT_METHODS, MOST_EXACT_GPUS, check_method, methods};
-pub use stages::{Offer, Solvers, deep_with, is_finished, quick, quick_at, runners_up};
+pub use stages::{Offer, Solvers, deep_with, is_finished, quick, runners_up};
 
 /// Rises whenever the methods or the simulator change, so that cached plans get another search.
 pub const ENGINE_VERSION: u32 = 4;

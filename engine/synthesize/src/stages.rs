@@ -7,6 +7,7 @@ use collsynth_model::{Plan, Request, Schedule};
 use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
 
+use crate::SynthesisError;
 use crate::candidate::{Candidate, Goal};
 use crate::effort::Effort;
 use crate::judge::{self, Incumbent};
@@ -14,7 +15,6 @@ use crate::method::{EXACT_METHODS, check_method, names_a_solver, sketch_of};
 use crate::quick::{METHODS, candidates as quick_candidates};
 use crate::scale::check_scale;
 use crate::sketch::{self, Sketched};
-use crate::{SynthesisError, divide};
 
 /// A plan within this factor of its bound is not searched further.
 const FINISHED: f64 = 1.01;
@@ -24,14 +24,9 @@ const FINISHED: f64 = 1.01;
 /// A request that names a solver starts from the plainest plan, which the deep stage replaces
 /// with the solver's.
 pub fn quick(request: &Request) -> Result<Verified<Plan>, SynthesisError> {
-    quick_at(request, request.size)
-}
-
-/// As [`quick`], and the runtime also runs the plan at `bytes`, the size before it was rounded.
-pub fn quick_at(request: &Request, bytes: u64) -> Result<Verified<Plan>, SynthesisError> {
     check_method(request)?;
     check_scale(request)?;
-    let goal = Goal { most_chunks: divide::most_chunks(request, bytes), ..Goal::new(request) };
+    let goal = Goal::new(request);
     let effort = if names_a_solver(request) { Effort::LEAST } else { Effort::QUICK };
     let plan = judge::best(&goal, first_candidates(&goal, &effort)?, &effort, f64::INFINITY)?;
     judge::prove(plan.ok_or(SynthesisError::BeyondLimits(request.runtime))?)

@@ -9,7 +9,8 @@ use crate::v1::request::{Guidance, Machine};
 
 impl From<&Request> for v1::Request {
     fn from(request: &Request) -> Self {
-        let Request { topology, collective, size, in_place, runtime, method, sketch } = request;
+        let Request { topology, collective, size, in_place, runtime, method, sketch, fewer_chunks } =
+            request;
         Self {
             machine: Some(Machine::Topology(topology.into())),
             collective: Some(collective.into()),
@@ -17,6 +18,7 @@ impl From<&Request> for v1::Request {
             in_place: *in_place,
             runtime: runtime.to_wire(),
             method: method.clone().unwrap_or_default(),
+            fewer_chunks: fewer_chunks.unwrap_or(0),
             guidance: sketch.as_ref().map(|sketch| Guidance::Sketch(sketch.into())),
         }
     }
@@ -47,13 +49,19 @@ impl v1::Request {
                 return Err(Invalid("only the server reads a `sketch_text`".into()));
             }
         };
-        Ok(Request {
+        if self.fewer_chunks != 0 && !self.fewer_chunks.is_power_of_two() {
+            return Err(Invalid("`fewer_chunks` must be 0 or a power of two".into()));
+        }
+        let request = Request {
             sketch,
             in_place: self.in_place,
             runtime: WireEnum::from_wire(self.runtime)?,
             method: Some(self.method).filter(|method| !method.is_empty()),
             ..request
-        })
+        }
+        .at(self.size);
+        let given = Some(self.fewer_chunks).filter(|&n| n != 0 && Some(n) < request.most_chunks());
+        Ok(Request { fewer_chunks: given.or(request.fewer_chunks), ..request })
     }
 }
 

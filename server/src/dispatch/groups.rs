@@ -16,7 +16,7 @@ use super::spec::tuned_size;
 use crate::sources::read_node;
 
 pub struct Resolved {
-    /// Distinct, each on a canonical topology.
+    /// Each on a canonical topology.
     pub requests: Vec<Request>,
     /// One for each binding.
     pub wishes: Vec<Result<Wish, v1::Failure>>,
@@ -196,7 +196,7 @@ impl Requests {
                 Collective::new(kind, shape.topology.gpus(), 0).expect("the spec has been checked");
             let request = Request::new(shape.topology.clone(), collective, size);
             let request = request.map_err(|error| fallback("NO_PLAN", error))?;
-            self.list.push(Request { in_place, runtime: self.runtime, ..request });
+            self.list.push(Request { in_place, runtime: self.runtime, ..request }.at(size));
             Ok(self.list.len() - 1)
         });
         found.clone()

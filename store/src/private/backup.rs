@@ -1,11 +1,12 @@
 //! The dump through which the data moves to a newer Postgres, whose files have another format.
 
 use std::fs::{self, File, Permissions};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
+use sha2::{Digest, Sha256};
 use tokio::process::Child;
 
 use super::cluster::{Cluster, lock_folder, stop, succeed};
@@ -17,13 +18,15 @@ const DRAFT: &str = ".collsynth-draft-";
 pub struct Backup {
     data_dir: PathBuf,
     file: PathBuf,
+    /// The hash of the dump that we wrote, and after a clean stop that of Postgres's control file.
+    record: PathBuf,
     cluster: PathBuf,
 }
 
 impl Backup {
     pub fn of(data_dir: &Path) -> Self {
         let (file, cluster) = (data_dir.join("collsynth-backup.dump"), data_dir.join("postgres"));
-        Self { data_dir: data_dir.into(), file, cluster }
+        Self { data_dir: data_dir.into(), record: file.with_extension("hashes"), file, cluster }
     }
 
     /// Creates, restores or upgrades the cluster as needed.
@@ -36,6 +39,9 @@ impl Backup {
         )?;
         if !self.cluster.exists() {
             fs::rename(self.new_cluster(newest).await?, &self.cluster)?;
+        } else if self.file.exists() && !self.is_ours() {
+            let file = self.file.display();
+            tracing::warn!("{file} is not restored, since the folder already has a database");
         }
         let version = fs::read_to_string(self.cluster.join("PG_VERSION")).ok();
         let version: u32 =
@@ -54,7 +60,8 @@ impl Backup {
             None if version < newest.version && self.is_whole() => {}
             None => bail!(self.way_out(version, newest.version)),
         }
-        let (new, aside) = (self.new_cluster(newest).await?, self.place_for_old(version));
+        let (new, aside) =
+            (self.new_cluster(newest).await?, self.unused_name(&format!("postgres-{version}.old")));
         fs::rename(&self.cluster, &aside)?;
         fs::rename(new, &self.cluster)?;
         let (to, old) = (newest.version, aside.display());
@@ -67,24 +74,35 @@ impl Backup {
         let mut dump = cluster.client("pg_dump")?;
         dump.args(["--format=custom", "--compress=1"]).stdout(draft.reopen()?);
         succeed(dump).await.context("cannot back up the database")?;
-        // Until Postgres has stopped, there may be more than this holds.
-        draft.as_file().set_modified(SystemTime::UNIX_EPOCH)?;
         draft.as_file().sync_all()?;
-        Ok(draft.persist(&self.file).map(drop)?)
+        if self.file.exists() && !self.is_ours() {
+            fs::rename(&self.file, self.unused_name("collsynth-backup.dump.kept"))?;
+        }
+        draft.persist(&self.file)?;
+        Ok(fs::write(&self.record, hash(&self.file)?)?)
     }
 
     /// Nobody may write to the database any more.
     pub async fn write_and_stop(&self, cluster: &Cluster, postgres: Child) -> Result<()> {
         let written = self.write(cluster).await;
         stop(postgres).await.and(written)?;
-        Ok(File::open(&self.file)?.set_modified(SystemTime::now())?)
+        Ok(fs::write(&self.record, self.both_hashes()?)?)
     }
 
-    /// Whether Postgres has not run since the dump was made. It rewrites that file at each start.
+    fn is_ours(&self) -> bool {
+        let found = fs::read_to_string(&self.record).ok().zip(hash(&self.file).ok());
+        found.is_some_and(|(record, dump)| record.starts_with(&dump))
+    }
+
+    /// Whether Postgres has not run since the dump was made.
     fn is_whole(&self) -> bool {
-        let changed = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
-        let times = changed(&self.file).zip(changed(&self.cluster.join("global/pg_control")));
-        times.is_some_and(|(dumped, ran)| dumped >= ran)
+        let found = fs::read_to_string(&self.record).ok().zip(self.both_hashes().ok());
+        found.is_some_and(|(record, hashes)| record == hashes)
+    }
+
+    /// Postgres rewrites its control file at each start.
+    fn both_hashes(&self) -> io::Result<String> {
+        Ok(hash(&self.file)? + &hash(&self.cluster.join("global/pg_control"))?)
     }
 
     /// In a draft folder, so that an interruption leaves no half-made cluster.
@@ -123,8 +141,8 @@ impl Backup {
         Ok(())
     }
 
-    fn place_for_old(&self, version: u32) -> PathBuf {
-        let mut names = (1..).map(|n| self.data_dir.join(format!("postgres-{version}.old-{n}")));
+    fn unused_name(&self, start: &str) -> PathBuf {
+        let mut names = (1..).map(|n| self.data_dir.join(format!("{start}-{n}")));
         names.find(|path| path.symlink_metadata().is_err()).expect("the numbers do not end")
     }
 
@@ -142,4 +160,10 @@ impl Backup {
         }
         text
     }
+}
+
+fn hash(path: &Path) -> io::Result<String> {
+    let mut hasher = Sha256::new();
+    io::copy(&mut File::open(path)?, &mut hasher)?;
+    Ok(format!("{:x}\n", hasher.finalize()))
 }

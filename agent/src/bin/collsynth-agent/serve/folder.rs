@@ -90,20 +90,24 @@ impl Folder {
     }
 
     pub fn keep_only(&self, is_live: impl Fn(&str) -> bool) -> io::Result<()> {
-        fs::create_dir_all(&self.jobs)?;
-        for entry in fs::read_dir(&self.jobs)? {
-            let entry = entry?;
-            let name = entry.file_name().to_string_lossy().into_owned();
-            if !is_live(&name)
-                && entry.file_type()?.is_dir()
-                && let Some(index) = Index::read(&entry.path(), &name)
-                && index.job_version.is_some()
-            {
-                remove(&entry.path(), &index)?;
-                tracing::info!(job = name, "removed");
-            }
+        for (folder, index) in self.staged()?.filter(|(_, index)| !is_live(&index.id)) {
+            remove_index(&folder)?;
+            remove_plans(&folder, index.plans())?;
+            tracing::info!(job = index.id, "removed");
         }
         Ok(())
+    }
+
+    /// The folders that an agent has staged.
+    fn staged(&self) -> io::Result<impl Iterator<Item = (PathBuf, Index)>> {
+        // Something may have cleaned the folders away.
+        fs::create_dir_all(&self.jobs)?;
+        let folders =
+            fs::read_dir(&self.jobs)?.flatten().filter(|entry| !entry.path().is_symlink());
+        Ok(folders.filter_map(|entry| {
+            let index = Index::read(&entry.path(), entry.file_name().to_str()?)?;
+            index.job_version.is_some().then(|| (entry.path(), index))
+        }))
     }
 
     /// An id is used again once its job is long gone, and a job's plans can be withdrawn. So files
@@ -123,13 +127,19 @@ impl Folder {
             "{} holds something that no agent has staged: move it away",
             folder.display()
         );
+        let old = old.filter(|old| old.job_version.is_some());
         match &old {
             Some(old) if old.job_version.as_deref() == Some(version) => return Ok(()),
-            Some(old) if old.job_version.is_some() => remove_index(&folder)?,
-            _ => {}
+            Some(_) => remove_index(&folder)?,
+            None if self.has(id) => {
+                let mut names = (1..).map(|n| folder.join(format!("{INDEX}.kept-{n}")));
+                let unused = names.find(|path| !path.exists()).expect("the numbers do not end");
+                fs::rename(folder.join(INDEX), unused)?;
+            }
+            None => {}
         }
         let staged = self.write(client, id, node, &folder).await;
-        if let Some(old) = old.filter(|old| staged.is_ok() || old.job_version.is_some()) {
+        if let Some(old) = old {
             let new = Index::read(&folder, id);
             let kept = new.as_ref().map(Index::plans).unwrap_or_default();
             remove_plans(&folder, &old.plans() - &kept)?;
@@ -139,10 +149,8 @@ impl Folder {
 
     async fn write(&self, client: &Client, id: &str, node: &str, to: &Path) -> anyhow::Result<()> {
         let job = client.job_on(id, node).await?;
-        // Something may have cleaned the folders away.
-        fs::create_dir_all(&self.jobs)?;
-        let draft = tempfile::Builder::new().prefix(DRAFT).tempdir_in(&self.root)?;
         let (mut bytes, mut names) = (self.bytes_used()?, Vec::new());
+        let draft = tempfile::Builder::new().prefix(DRAFT).tempdir_in(&self.root)?;
         let write = |name: &str, content: &[u8]| {
             bytes += content.len() as u64;
             let most = format_size(self.most_bytes);
@@ -166,20 +174,13 @@ impl Folder {
     }
 
     fn bytes_used(&self) -> io::Result<u64> {
-        let folders =
-            fs::read_dir(&self.jobs)?.flatten().filter_map(|job| fs::read_dir(job.path()).ok());
-        Ok(folders
-            .flatten()
-            .flatten()
-            .filter_map(|file| file.metadata().ok())
-            .map(|file| file.len())
-            .sum())
+        let bytes = self.staged()?.map(|(folder, index)| {
+            let files = index.plans().into_iter().chain([INDEX]);
+            let files = files.filter_map(|name| folder.join(name).metadata().ok());
+            files.map(|file| file.len()).sum::<u64>()
+        });
+        Ok(bytes.sum())
     }
-}
-
-fn remove(folder: &Path, index: &Index) -> io::Result<()> {
-    remove_index(folder)?;
-    remove_plans(folder, index.plans())
 }
 
 fn remove_index(folder: &Path) -> io::Result<()> {
