@@ -3,7 +3,12 @@
 alter table plans
     add marks bigint[],
     -- False once a newer engine finds that the plan's runtime would not run it.
-    add usable boolean not null default true;
+    add usable boolean not null default true,
+    -- Lower is better. Older rows get theirs when they are priced again.
+    add score bigint,
+    -- Set for a copy in another numbering, which its entry never serves.
+    add copy_of bytea references plans on delete cascade;
+create index plans_by_original on plans (copy_of);
 create index plans_by_marks on plans using gin (marks);
 
 alter table bans

@@ -94,13 +94,13 @@ fn inputs(collective: &Collective) -> impl Iterator<Item = (Rank, usize, usize)>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::selftest::programs::{Shape, allreduce, program};
+    use crate::selftest::programs::{Pattern, allreduce, program};
     use crate::{Device, Options};
 
     #[test]
     fn each_kind_of_wrong_element_is_counted() {
         let (device, program) =
-            (Device::host(), program(&allreduce(3, Shape::Ring), &Default::default()));
+            (Device::host(), program(&allreduce(3, Pattern::Ring), &Default::default()));
         let options = Options { elements_per_part: 50, ..Options::default() };
         let mut executor = Executor::new(&device, &program, options).unwrap();
         executor.write_inputs(0).unwrap();

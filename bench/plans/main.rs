@@ -4,11 +4,12 @@
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use collsynth_formats::topology::{self, Options};
 use collsynth_model::{Collective, Plan, Request, parse_size};
-use collsynth_simulate::simulate;
 use collsynth_solve::deep;
 use collsynth_synthesize::quick;
+use collsynth_target::simulate;
+use collsynth_topology as topology;
+use collsynth_topology::Options;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!(
@@ -25,14 +26,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         let options = Options { nodes: Some(nodes.parse()?), ..Options::default() };
         let topology = topology::load(name, &options)?.topology;
         let collective = Collective::new(kind.parse()?, topology.gpus(), 0)?;
-        let sketch = more.get(1).map(|path| topology::load_sketch(path)).transpose()?;
+        let sketch =
+            more.get(1).map(|path| collsynth_formats::sketch::load_sketch(path)).transpose()?;
         let request = Request { sketch, ..Request::new(topology, collective, parse_size(size)?)? };
         let budget = Duration::from_secs(more.first().map_or(Ok(0), |seconds| seconds.parse())?);
 
         let began = Instant::now();
         let (first, mut better) = (quick(&request)?, None);
         let seconds = began.elapsed().as_secs_f64();
-        let faults = deep(&first, budget, &mut |plan| better = Some(plan));
+        let faults = deep(&first, budget, &mut |plan| better = Some(plan)).faults;
         assert!(faults.is_empty(), "{faults:?}");
         let case = line.split_whitespace().map(|word| word.rsplit('/').next().unwrap_or(word));
         println!(
@@ -47,11 +49,12 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn figures(plan: &Plan) -> Result<String, Box<dyn Error>> {
     let Plan { request, program, method, predicted_us, bound_us, .. } = plan;
     let prediction = simulate(program, &request.topology, request.size, request.runtime)?;
-    let algbw = collsynth_bound::bandwidth_bound(&request.topology, &request.collective).algbw;
+    let algbw =
+        collsynth_target::bound::bandwidth_bound(&request.topology, &request.collective).algbw;
     let scratch = program.ranks.iter().map(|rank| rank.scratch_chunks).max().unwrap_or(0);
     Ok(format!(
         "{method} | {:.1}% | {:.1}% | {:.2} | {} | {} | {:.2}",
-        100.0 * collsynth_bound::time_us(request, algbw) / prediction.busiest_us,
+        100.0 * collsynth_target::bound::time_us(request, algbw) / prediction.busiest_us,
         100.0 * bound_us / predicted_us,
         plan.nccl_us.unwrap_or(f64::NAN) / predicted_us,
         prediction.hops,

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use collsynth_formats::topology::{Options, named_with};
-use collsynth_model::{Collective, Kind, Runtime};
-use collsynth_simulate::{NcclModel, simulate};
+use collsynth_model::{Collective, Kind};
+use collsynth_simulate::{NCCL_COSTS, NcclModel, simulate};
+use collsynth_topology::{Options, named_with};
 
 use crate::ring::ring;
 
@@ -40,8 +40,7 @@ pub fn compare(corpus: &Path, machine: &str, file: &str) -> Vec<Row> {
         let nccl = NcclModel::new(&topology, &Collective::new(kind, gpus, 0).ok()?)?.predict(size);
         let simulated_us = (nccl.algorithm == "Ring").then(|| {
             let program = ring(kind, gpus, nccl.channels as u32, nccl.protocol);
-            // The MSCCL runtimes cut messages as NCCL does.
-            simulate(&program, &topology, size, Runtime::Msccl).expect("a ring runs").time_us
+            simulate(&program, &topology, size, &NCCL_COSTS).expect("a ring runs").time_us
         });
         Some(Row { kind, gpus, size, measured_us, nccl_model_us: nccl.time_us, simulated_us })
     };

@@ -7,10 +7,10 @@ mod random;
 
 use std::time::Duration;
 
-use collsynth_formats::topology::{Options, named_with};
 use collsynth_model::{Collective, Kind, Request, Runtime, Topology};
-use collsynth_simulate::simulate;
 use collsynth_synthesize::quick;
+use collsynth_target::simulate;
+use collsynth_topology::{Options, named_with};
 use fastrand::Rng;
 use nix::time::{ClockId, clock_gettime};
 
@@ -33,12 +33,16 @@ fn request(topology: &Topology, kind: Kind, size: u64) -> Request {
 fn built_in() -> Vec<(String, Request)> {
     let whole = |name, nodes| machine(name, nodes, &[]);
     let mut machines = Vec::from(["dgx1", "dgx-a100", "dgx-h100", "mi250"].map(|it| whole(it, 1)));
-    machines.extend([&[0, 1, 4][..], &[0, 1, 2, 3, 4], &[0, 1, 2, 3, 4, 5]].map(|it| machine("dgx1", 1, it)));
+    machines.extend(
+        [&[0, 1, 4][..], &[0, 1, 2, 3, 4], &[0, 1, 2, 3, 4, 5]].map(|it| machine("dgx1", 1, it)),
+    );
     machines.extend([2, 4, 8].map(|nodes| whole("dgx-a100", nodes)));
     machines.extend([whole("dgx-h100", 32), whole("mi250", 2)]);
     machines.extend(["mesh:4x4", "torus:8x8", "mesh:8x8"].map(|name| whole(name, 1)));
     let cases = itertools::iproduct!(&machines, KINDS, [64 << 10, 16 << 20, 1 << 30]);
-    cases.map(|((name, topology), kind, size)| (name.clone(), request(topology, kind, size))).collect()
+    cases
+        .map(|((name, topology), kind, size)| (name.clone(), request(topology, kind, size)))
+        .collect()
 }
 
 fn seeded(seed: u64) -> (String, Request) {
@@ -47,14 +51,21 @@ fn seeded(seed: u64) -> (String, Request) {
     let runtime = [Runtime::Agent, Runtime::Agent, Runtime::Agent, Runtime::Azure][rng.usize(..4)];
     let request = Request {
         in_place: rng.bool(),
-        runtime: if matches!(kind, Kind::Gather | Kind::Scatter) { Runtime::Agent } else { runtime },
+        runtime: if matches!(kind, Kind::Gather | Kind::Scatter) {
+            Runtime::Agent
+        } else {
+            runtime
+        },
         ..request(&topology, kind, 1 << rng.u32(10..=30))
     };
     (format!("seed {seed}, {} GPUs", topology.gpus()), request)
 }
 
 fn cpu_s() -> f64 {
-    clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).map(Duration::from).expect("Linux has it").as_secs_f64()
+    clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID)
+        .map(Duration::from)
+        .expect("Linux has it")
+        .as_secs_f64()
 }
 
 fn time_us(request: &Request) -> Option<f64> {
@@ -72,14 +83,16 @@ fn main() {
         let cpu_s = cpu_s() - began;
         let others: Vec<f64> = match &*mode {
             "methods" if topology.gpus() <= 32 => {
-                let named = METHODS.map(|name| Request { method: Some(name.into()), ..request.clone() });
+                let named =
+                    METHODS.map(|name| Request { method: Some(name.into()), ..request.clone() });
                 named.iter().filter_map(time_us).collect()
             }
             "numberings" => (0..2)
                 .filter_map(|seed| {
                     let mut new_rank = Vec::from_iter(0..topology.gpus());
                     Rng::with_seed(seed).shuffle(&mut new_rank);
-                    let collective = Collective::new(collective.kind(), topology.gpus(), new_rank[0]).ok()?;
+                    let collective =
+                        Collective::new(collective.kind(), topology.gpus(), new_rank[0]).ok()?;
                     let topology = topology.renumbered(&new_rank);
                     time_us(&Request { topology, collective, ..request.clone() })
                 })

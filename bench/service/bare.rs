@@ -62,6 +62,13 @@ impl Planner for Bare {
         Err(Status::unimplemented(""))
     }
 
+    async fn renumber_plan(
+        &self,
+        _: Request<v1::RenumberPlanRequest>,
+    ) -> Reply<v1::RenumberPlanResponse> {
+        Err(Status::unimplemented(""))
+    }
+
     async fn fetch_plan(&self, _: Request<v1::FetchPlanRequest>) -> Reply<Self::FetchPlanStream> {
         Err(Status::unimplemented(""))
     }

@@ -10,11 +10,12 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use collsynth_formats::topology::{self, Options};
 use collsynth_model::{Collective, Kind, Request};
 use collsynth_proto::v1;
 use collsynth_proto::v1::cache_client::CacheClient;
 use collsynth_proto::v1::planner_client::PlannerClient;
+use collsynth_topology as topology;
+use collsynth_topology::Options;
 use futures::future::try_join_all;
 use itertools::Itertools;
 use postgres::Postgres;

@@ -13,6 +13,7 @@ mod output;
 mod parse;
 mod plan;
 mod profile;
+mod remote;
 mod service;
 mod topology;
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use collsynth_model::printable;
-use collsynth_proto::describe;
-pub use collsynth_proto::describe::time as format_time;
+use collsynth_server::describe;
+pub use collsynth_server::describe::time as format_time;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 

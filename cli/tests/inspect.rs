@@ -5,8 +5,8 @@ mod needs;
 
 use std::process::Command;
 
-use collsynth_formats::topology;
 use collsynth_model::{Collective, Kind, Plan, PlanId, Request};
+use collsynth_topology as topology;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

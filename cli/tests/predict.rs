@@ -7,9 +7,9 @@ use std::fmt::Write;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use collsynth_formats::topology::{Options, load, named};
 use collsynth_model::{Calibration, Collective, Kind, Request, Topology};
 use collsynth_simulate::NcclModel;
+use collsynth_topology::{Options, load, named};
 use serde_json::Value;
 
 const SLOW: Calibration = Calibration { link_efficiency: Some(0.5), latency_scale: Some(2.0) };

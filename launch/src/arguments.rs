@@ -5,8 +5,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
-use collsynth_formats::topology;
 use collsynth_runtime::Settings;
+use collsynth_topology as topology;
 
 use crate::preload;
 

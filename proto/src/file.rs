@@ -1,6 +1,6 @@
 //! The plan file: one `PlanFile` message, which starts with a magic and ends with a checksum.
 
-use collsynth_model::{Layout, Plan, Program, Request};
+use collsynth_model::{Layout, Plan, Program, Request, Score, Standing};
 use collsynth_verify::Verified;
 use prost::Message;
 use sha2::{Digest, Sha256};
@@ -76,7 +76,7 @@ impl v1::PlanFile {
 
 impl From<&Plan> for v1::PlanFile {
     fn from(plan: &Plan) -> Self {
-        let Layout { stages, paired, lanes, copy_blocks, max_count } = plan.layout;
+        let Layout { phases: stages, paired, lanes, copy_blocks, max_count } = plan.layout;
         let layout = v1::Layout { stages, paired, lanes, copy_blocks, max_count };
         Self {
             layout: plan.schedule.is_some().then_some(layout),
@@ -87,6 +87,7 @@ impl From<&Plan> for v1::PlanFile {
             schedule: plan.schedule.as_ref().map(Into::into),
             method: plan.method.clone(),
             predicted_us: plan.predicted_us,
+            score: plan.score.0,
             bound_us: plan.bound_us,
             limited_by: plan.limited_by.clone(),
             nccl_us: plan.nccl_us,
@@ -115,6 +116,10 @@ impl TryFrom<v1::PlanFile> for Plan {
         if let Some(time) = times.find(|time| !(0.0..f64::INFINITY).contains(time)) {
             return Err(Invalid(format!("it states a time of {time} us")));
         }
+        let score = match message.score {
+            0 => Score::new(Standing::Regular, predicted_us),
+            stated => Score(stated).min(Score::WORST),
+        };
         Ok(Self {
             request,
             program,
@@ -122,6 +127,7 @@ impl TryFrom<v1::PlanFile> for Plan {
             layout,
             method,
             predicted_us,
+            score,
             bound_us,
             limited_by,
             nccl_us,
@@ -139,6 +145,6 @@ impl TryFrom<v1::Layout> for Layout {
         if counts.iter().any(|count| !(1..=1024).contains(count)) {
             return Err(Invalid("a figure of its layout is not from 1 to 1024".into()));
         }
-        Ok(Self { stages, paired, lanes, copy_blocks, max_count })
+        Ok(Self { phases: stages, paired, lanes, copy_blocks, max_count })
     }
 }

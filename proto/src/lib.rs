@@ -3,7 +3,6 @@
 //! Internal to collsynth: this interface may change in any release. The `.proto` files are public.
 
 mod convert;
-pub mod describe;
 mod file;
 pub mod job;
 pub mod objects;

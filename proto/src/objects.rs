@@ -3,10 +3,11 @@
 use collsynth_model::Kind;
 use serde_json::{Value, json};
 
-use crate::describe::{hit_rate, kind_name, runtime_name, state_name};
+use crate::WireEnum;
 use crate::job::parts_of;
 use crate::v1;
 use crate::v1::run::Ending;
+use collsynth_model::Runtime;
 
 pub fn stats(stats: &v1::GetStatsResponse) -> Value {
     json!({
@@ -162,4 +163,23 @@ fn failure(failure: &v1::Failure) -> Value {
 
 fn root(collective: &str, root: u32) -> Option<u32> {
     collective.parse().is_ok_and(Kind::has_root).then_some(root)
+}
+
+/// `JOB_STATE_LIVE` becomes `live`.
+pub fn state_name(wire_name: &str) -> String {
+    let name = wire_name.rsplit_once("STATE_").or(wire_name.rsplit_once("STAGE_"));
+    name.map_or(wire_name, |(_, name)| name).to_lowercase()
+}
+
+pub fn runtime_name(wire: i32) -> &'static str {
+    Runtime::from_wire(wire).map_or("unknown", Runtime::name)
+}
+
+pub fn kind_name(wire: i32) -> &'static str {
+    Kind::from_wire(wire).map_or("unknown", Kind::name)
+}
+
+pub fn hit_rate(stats: &v1::GetStatsResponse) -> Option<f64> {
+    let requests = stats.hits + stats.misses;
+    (requests > 0).then(|| stats.hits as f64 / requests as f64)
 }

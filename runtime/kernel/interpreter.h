@@ -74,7 +74,7 @@ template <bool LOW_LATENCY> class Interpreter {
                 const Step step = block.steps[number];
                 const Awaited missing = leads ? wait_for(step) : Awaited::Nothing;
                 if (!thread.all(missing == Awaited::Nothing)) return give_up(state, missing);
-                if (launch.most_delay_ns) dawdle();
+                if (launch.most_delay_ns) delay_at_random();
                 if (!thread.all(move(step))) return give_up(state, Awaited::Message);
                 received += step.receives;
                 sent += step.sends;
@@ -191,7 +191,7 @@ template <bool LOW_LATENCY> class Interpreter {
     }
 
     // Holds back about one thread in four, for a random time.
-    INLINE void dawdle() {
+    INLINE void delay_at_random() {
         u64 random = progress_after(number) << 32 ^ u64(block.rank) << 21 ^ block.index << 10;
         random = (random ^ thread.index() ^ launch.delay_seed) * 0x9e3779b97f4a7c15;
         random = (random ^ random >> 32) * 0x9e3779b97f4a7c15;

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use collsynth_formats::topology::{self, Options};
 use collsynth_model::Topology;
+use collsynth_topology as topology;
+use collsynth_topology::Options;
 use serde::{Deserialize, Serialize};
 
 /// Each field is a flag of `collsynth-agent exec`. Texts are as the user typed them.

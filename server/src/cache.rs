@@ -47,6 +47,7 @@ impl Cache for Service {
 
     async fn pin_plan(&self, call: Request<v1::PinPlanRequest>) -> Reply<v1::PinPlanResponse> {
         let id = self.0.find_plan(&call.get_ref().id).await?;
+        self.0.settle_if_copy(id, caller_of(&call)).await?;
         let entry = self.0.store.pin(id).await.map_err(of_store)?;
         tracing::info!(%id, "pinned");
         Ok(Response::new(v1::PinPlanResponse { entry: Some(messages::entry(entry)) }))

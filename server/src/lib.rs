@@ -5,6 +5,8 @@
 mod access;
 mod arguments;
 mod cache;
+mod copies;
+pub mod describe;
 mod dispatch;
 mod errors;
 mod listener;
@@ -39,7 +41,7 @@ use tower::limit::GlobalConcurrencyLimitLayer;
 
 use crate::access::{Gate, Role};
 pub use crate::access::{Tokens, TokensError};
-use crate::dispatch::Shapes;
+use crate::dispatch::Numberings;
 pub use crate::listener::Tls;
 use crate::lookup::HotFiles;
 use crate::metrics::Metrics;
@@ -92,7 +94,7 @@ struct Shared {
     engine: Engine,
     limits: Limits,
     resolver: Resolver,
-    shapes: Shapes,
+    numberings: Numberings,
     cores: Arc<Semaphore>,
     changes: Changes,
     hot_files: HotFiles,
@@ -144,7 +146,7 @@ async fn serve_until_stopped(
         engine,
         limits,
         resolver: Resolver::default(),
-        shapes: Shapes::default(),
+        numberings: Numberings::default(),
         cores: Arc::new(Semaphore::new(
             2 * std::thread::available_parallelism().map_or(1, usize::from),
         )),

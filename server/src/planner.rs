@@ -63,6 +63,15 @@ impl Planner for Service {
         Ok(Response::new(entries.boxed()))
     }
 
+    async fn renumber_plan(
+        &self,
+        call: Request<v1::RenumberPlanRequest>,
+    ) -> Result<Response<v1::RenumberPlanResponse>, Status> {
+        Role::Scheduler.require(&call)?;
+        let plan = Some(self.0.renumber(call.into_inner()).await?);
+        Ok(Response::new(v1::RenumberPlanResponse { plan }))
+    }
+
     async fn fetch_plan(
         &self,
         call: Request<v1::FetchPlanRequest>,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use collsynth_formats::topology::read_sketch;
+use collsynth_formats::sketch::read_sketch;
 use collsynth_model::{Request, RequestKey};
 use collsynth_proto::v1;
 use collsynth_proto::v1::request::Guidance;

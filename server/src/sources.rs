@@ -1,11 +1,12 @@
 //! Topologies as callers give them. Nothing here touches the file system.
 
 use anyhow::{bail, ensure};
-use collsynth_formats::topology::{self, Node, Options};
 use collsynth_model::Topology;
 use collsynth_proto::v1;
 use collsynth_proto::v1::request::Machine;
 use collsynth_proto::v1::topology_source::Source;
+use collsynth_topology as topology;
+use collsynth_topology::{Node, Options};
 
 const MISSING: &str =
     "the topology is missing: give `topology`, or a name or text in `topology_source`";

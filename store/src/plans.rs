@@ -29,7 +29,7 @@ pub struct Candidate {
     pub(crate) program_hash: [u8; 32],
     pub(crate) marks: Vec<i64>,
     engine_version: u32,
-    is_stand_in: bool,
+    score: i64,
     file: Vec<u8>,
 }
 
@@ -61,7 +61,7 @@ impl Candidate {
             program_hash,
             marks: bans::marks(plan),
             engine_version,
-            is_stand_in: plan.is_stand_in(),
+            score: plan.score.0 as i64,
             file,
         })
     }
@@ -115,19 +115,15 @@ impl Store {
             }
             return Ok(Published::Banned(refusal.reason));
         }
-        // A stand-in loses to any plan of the method that was asked for.
-        let best = sqlx::query_as(
-            "select only_method not in ('', method), predicted_us
-            from entries e join plans on id = best_id where e.key = $1",
-        );
-        let best: Option<(bool, f64)> = best.bind(key.0).fetch_optional(&mut *transaction).await?;
-        let is_better =
-            best.is_none_or(|best| (candidate.is_stand_in, summary.predicted_us) < best);
+        let best = "select score from entries e join plans on id = best_id where e.key = $1";
+        let best = sqlx::query_scalar::<_, Option<i64>>(best).bind(key.0);
+        let best = best.fetch_optional(&mut *transaction).await?.flatten();
+        let is_better = best.is_none_or(|best| candidate.score < best);
         if !is_better && !pin {
             return Ok(Published::NotBetter);
         }
 
-        insert(&mut transaction, candidate).await?;
+        insert(&mut transaction, candidate, *key, None).await?;
         touch_served(&mut transaction, *key).await?;
         sqlx::query(
             "update entries set used_at = now(),
@@ -145,6 +141,27 @@ impl Store {
         Ok(Published::Stored)
     }
 
+    /// Keeps a plan's copy for another numbering, in the entry of the original.
+    pub async fn add_copy(&self, original: PlanId, copy: &Candidate) -> Result<()> {
+        let mut transaction = self.pool.begin().await?;
+        sqlx::query(bans::SHARE_LOCK).execute(&mut *transaction).await?;
+        let key = lock_entry_of(&mut transaction, original).await?;
+        insert(&mut transaction, copy, key, Some(original)).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    pub async fn is_copy(&self, id: PlanId) -> Result<bool> {
+        let copy = sqlx::query("select from plans where id = $1 and copy_of is not null");
+        Ok(copy.bind(id.0).fetch_optional(&self.pool).await?.is_some())
+    }
+
+    /// Moves a copy into the entry of its own request.
+    pub async fn settle_copy(&self, id: PlanId, key: RequestKey) -> Result<()> {
+        let settle = sqlx::query("update plans set key = $2, copy_of = null where id = $1");
+        settle.bind(id.0).bind(key.0).execute(&self.pool).await?;
+        Ok(())
+    }
+
     /// Does slow work on a plan's file. `None` also if the plan has gone.
     pub(crate) async fn with_plan_file<T: Send + 'static>(
         &self,
@@ -158,9 +175,11 @@ impl Store {
         Ok(tokio::task::spawn_blocking(move || work(file)).await.ok().flatten())
     }
 
-    /// All stored plans of an entry, the fastest first.
+    /// All stored plans of an entry, the best first.
     pub async fn plans_of(&self, key: RequestKey) -> Result<Vec<PlanSummary>> {
-        let plans = sqlx::query_as("select * from plans where key = $1 order by predicted_us");
+        let plans = sqlx::query_as(
+            "select * from plans where key = $1 and copy_of is null order by score, predicted_us",
+        );
         Ok(plans.bind(key.0).fetch_all(&self.pool).await?)
     }
 
@@ -200,8 +219,8 @@ impl Store {
             .await?;
         let fell_back = sqlx::query(
             "update entries set best_id = (
-                select id from plans where key = $1 and usable and id <> all($2)
-                order by only_method not in ('', method), predicted_us limit 1
+                select id from plans where key = $1 and usable and copy_of is null and id <> all($2)
+                order by score, predicted_us limit 1
             ) where key = $1 and best_id = any($2)",
         );
         let fell_back = fell_back.bind(key.0).bind(ids).execute(&mut *transaction).await?;
@@ -240,16 +259,22 @@ pub(crate) async fn touch_served(transaction: &mut PgConnection, key: RequestKey
     Ok(())
 }
 
-async fn insert(transaction: &mut PgConnection, candidate: &Candidate) -> Result<()> {
+async fn insert(
+    transaction: &mut PgConnection,
+    candidate: &Candidate,
+    key: RequestKey,
+    copy_of: Option<PlanId>,
+) -> Result<()> {
     let summary = &candidate.summary;
     sqlx::query(
         "insert into plans (id, key, program_hash, engine_version, method, predicted_us, bound_us,
-            limited_by, nccl_us, use_nccl, file_bytes, marks)
-        values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
-        on conflict (id) do nothing",
+            limited_by, nccl_us, use_nccl, file_bytes, marks, score, copy_of)
+        values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
+        on conflict (id) do update set key = $2, copy_of = null
+        where plans.copy_of is not null and $14 is null",
     )
     .bind(summary.id)
-    .bind(candidate.key.0)
+    .bind(key.0)
     .bind(candidate.program_hash)
     .bind(candidate.engine_version as i32)
     .bind(&summary.method)
@@ -260,6 +285,8 @@ async fn insert(transaction: &mut PgConnection, candidate: &Candidate) -> Result
     .bind(summary.use_nccl)
     .bind(summary.file_bytes)
     .bind(&candidate.marks)
+    .bind(candidate.score)
+    .bind(copy_of.map(|id| id.0))
     .execute(&mut *transaction)
     .await?;
     for (number, data) in (0i32..).zip(candidate.file.chunks(PIECE_BYTES)) {

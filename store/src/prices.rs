@@ -34,6 +34,7 @@ impl Store {
                 let plan = (pricer.price)(decode_plan(&file).ok()?)?;
                 Some((
                     plan.use_nccl(),
+                    plan.score.0 as i64,
                     plan.predicted_us,
                     plan.bound_us,
                     plan.nccl_us,
@@ -51,24 +52,25 @@ impl Store {
                     "update plans set use_nccl = true, usable = false, engine_version = $1
                     where id = $2 and engine_version < $1",
                 ),
-                Some((use_nccl, predicted_us, bound_us, nccl_us, limited_by)) => sqlx::query(
+                Some((use_nccl, score, predicted_us, bound_us, nccl_us, limited_by)) => sqlx::query(
                     "update plans set use_nccl = $1, predicted_us = $2, bound_us = $3, nccl_us = $4,
-                        limited_by = $5, usable = true, engine_version = $6
-                    where id = $7 and engine_version < $6",
+                        limited_by = $5, score = $6, usable = true, engine_version = $7
+                    where id = $8 and engine_version < $7",
                 )
                 .bind(use_nccl)
                 .bind(predicted_us)
                 .bind(bound_us)
                 .bind(nccl_us)
-                .bind(limited_by),
+                .bind(limited_by)
+.bind(score),
             };
             update.bind(pricer.version as i32).bind(id).execute(&mut *transaction).await?;
         }
         touch_served(&mut transaction, key).await?;
         let choose = sqlx::query(
             "update entries set best_id = (
-                select id from plans where key = $1 and usable
-                order by only_method not in ('', method), predicted_us limit 1
+                select id from plans where key = $1 and usable and copy_of is null
+                order by score limit 1
             ) where key = $1",
         );
         choose.bind(key.0).execute(&mut *transaction).await?;

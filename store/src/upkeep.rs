@@ -94,7 +94,8 @@ impl Store {
         let plans = sqlx::query(
             "delete from plans where id in (
                 select id from entries join plans using (key)
-                where id is distinct from best_id and id is distinct from pinned_id
+                where coalesce(copy_of, id) is distinct from best_id
+                    and coalesce(copy_of, id) is distinct from pinned_id
                     and extract(epoch from now() - plans.used_at) > $1
                     and not exists (select from job_plans where plan_id = id)
                 limit 10000 for update skip locked
@@ -117,7 +118,7 @@ impl Store {
                 (select count(*) as nodes,
                     count(*) filter (where seen_at <= now() - $1) as silent_nodes from nodes) nodes,
                 (select count(*) as plans, coalesce(sum(file_bytes), 0)::bigint as plan_bytes
-                    from plans) plans,
+                    from plans where copy_of is null) plans,
                 (select count(*) as entries,
                     count(pinned_id) as pinned_entries,
                     count(*) filter (where state = 'failed') as failed_entries,

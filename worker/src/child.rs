@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use collsynth_model::{Plan, Request};
 use collsynth_proto::{decode_plan, encode_plan, v1};
-use collsynth_renumber::repriced_us;
-use collsynth_solve::deep;
-use collsynth_synthesize::{SynthesisError, plan_program, quick, runners_up};
+use collsynth_solve::{deep, quick};
+use collsynth_synthesize::{SynthesisError, runners_up};
+use collsynth_target::{TargetError, adopt, reprice};
 use collsynth_verify::{Verified, verify};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, raise};
@@ -62,9 +62,10 @@ fn synthesize(
 ) -> anyhow::Result<Vec<String>> {
     let (began, mut faults) = (Instant::now(), Vec::new());
     let incumbent = match order.incumbent {
-        Some(file) => repriced(decode_plan(&file)?)?,
+        // Another version of the simulator may have priced it.
+        Some(file) => verify(reprice(decode_plan(&file)?)?)?,
         None => {
-            let first = quick(&request_of(&order)?)?;
+            let (first, _) = quick(&request_of(&order)?)?;
             offer(&first);
             if order.runners_up {
                 faults = runners_up(&first.request, &mut |plan| offer(&plan));
@@ -73,19 +74,18 @@ fn synthesize(
         }
     };
     let budget = Duration::from_millis(order.budget_ms).saturating_sub(began.elapsed());
-    faults.extend(deep(&incumbent, budget, &mut |better| offer(&better)));
+    faults.extend(deep(&incumbent, budget, &mut |better| offer(&better)).faults);
     Ok(faults)
 }
 
 fn price(order: &Order, program: &[u8]) -> anyhow::Result<Verified<Plan>> {
-    Ok(plan_program(&request_of(order)?, v1::Program::decode(program)?.try_into()?, "submitted")?)
+    let request = request_of(order)?;
+    if request.sketch.is_some() {
+        return Err(TargetError::Lacks("nothing shows that it obeys the sketch").into());
+    }
+    Ok(adopt(&request, v1::Program::decode(program)?.try_into()?, "submitted")?)
 }
 
 fn request_of(order: &Order) -> anyhow::Result<Request> {
     Ok(v1::Request::decode(order.request.as_slice())?.try_into()?)
-}
-
-/// Another version of the simulator may have priced the plan.
-fn repriced(plan: Plan) -> anyhow::Result<Verified<Plan>> {
-    Ok(verify(Plan { predicted_us: repriced_us(&plan)?, ..plan })?)
 }

@@ -11,9 +11,10 @@ mod task;
 use std::sync::Arc;
 use std::time::Duration;
 
-use collsynth_model::{Plan, Request};
+use collsynth_model::Plan;
 use collsynth_store::{Lane, Pricer, Queued, Slots, Store};
-use collsynth_synthesize::{ENGINE_VERSION, plan_program};
+use collsynth_synthesize::ENGINE_VERSION;
+use collsynth_target::adopt;
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
@@ -23,8 +24,7 @@ pub use crate::child::run_child;
 pub const PRICER: Pricer = Pricer {
     version: ENGINE_VERSION,
     price: |Plan { request, program, method, .. }| {
-        let priced = plan_program(&Request { sketch: None, ..request }, program, &method);
-        Some(priced.ok()?.into_inner())
+        Some(adopt(&request, program, &method).ok()?.into_inner())
     },
 };
 

@@ -6,7 +6,7 @@ use collsynth_model::{Arrival, Protocol, Transfer};
 use serde::Serialize;
 
 use super::RANKS_ON_ONE_GPU as RANKS;
-use super::programs::{Shape, allreduce, program};
+use super::programs::{Pattern, allreduce, program};
 use crate::device::Operation;
 use crate::{DataType, Device, Error, Executor, Options, Repeat};
 
@@ -82,7 +82,7 @@ fn bandwidth(device: &Device) -> Result<Bandwidth, Error> {
             split: rings,
             ..Default::default()
         };
-        let ring = program(&allreduce(RANKS, Shape::Ring), &options);
+        let ring = program(&allreduce(RANKS, Pattern::Ring), &options);
         let mut executor = match Executor::new(device, &ring, on_one_gpu(size)) {
             Err(Error::NotResident { .. }) if best > 0 => break,
             executor => executor?,
@@ -117,7 +117,7 @@ fn bandwidth(device: &Device) -> Result<Bandwidth, Error> {
 
 fn latency(device: &Device) -> Result<Latency, Error> {
     let launches = if device.is_gpu() { 100 } else { 10 };
-    let mut schedule = allreduce(RANKS, Shape::AllPairs);
+    let mut schedule = allreduce(RANKS, Pattern::AllPairs);
     let options =
         collsynth_compile::Options { protocol: Protocol::Ll, in_place: true, ..Default::default() };
     let all_pairs = program(&schedule, &options);

@@ -11,7 +11,7 @@ use collsynth_verify::verify;
 use serde::Serialize;
 
 pub use self::benchmark::{Bandwidth, Benchmark, Latency, benchmark};
-use self::programs::{Shape, allreduce, program, schedule};
+use self::programs::{Pattern, allreduce, program, schedule};
 use crate::{DataType, Device, Error, Executor, Operator, Options, Repeat, Trouble};
 
 const RANKS_ON_ONE_GPU: usize = 8;
@@ -60,7 +60,7 @@ pub fn check_all(device: &Device, mut report: impl FnMut(Check)) -> Result<(), E
 fn connected_gpus(device: &Device) -> Result<usize, Error> {
     let mut gpus = if device.is_gpu() { device.gpus().min(MOST_GPUS) } else { STAND_IN_GPUS };
     loop {
-        let all_pairs = program(&allreduce(gpus, Shape::AllPairs), &Default::default());
+        let all_pairs = program(&allreduce(gpus, Pattern::AllPairs), &Default::default());
         match Executor::new(device, &all_pairs, Options::default()) {
             Err(Error::NoPeerAccess(..)) => gpus -= 1,
             admitted => return admitted.map(|_| gpus),
@@ -81,7 +81,7 @@ struct Suite<'a> {
 #[derive(Clone, Copy, Debug)]
 struct Case {
     kind: Kind,
-    shape: Shape,
+    pattern: Pattern,
     protocol: Protocol,
     in_place: bool,
     options: Options,
@@ -94,7 +94,7 @@ impl Suite<'_> {
         let gpus = Some(self.gpus);
         Case {
             kind: Kind::Allreduce,
-            shape: Shape::Ring,
+            pattern: Pattern::Ring,
             protocol,
             in_place: false,
             options: Options { elements_per_part, gpus, timeout: TIMEOUT, ..Options::default() },
@@ -113,7 +113,7 @@ impl Suite<'_> {
         case: Case,
         test: impl FnOnce(&mut Executor) -> Outcome,
     ) -> Outcome {
-        let Case { kind, shape, protocol, in_place, .. } = case;
+        let Case { kind, pattern, protocol, in_place, .. } = case;
         let collective = Collective::new(kind, self.ranks, 1).expect("there are two ranks or more");
         let chunks = if collective.parts() == 1 { self.ranks as u32 } else { 3 };
         let options = collsynth_compile::Options {
@@ -121,10 +121,10 @@ impl Suite<'_> {
             either_placement: case.options.in_place_on != 0,
             protocol,
             tile_bytes: if self.device.is_gpu() { 40 << 10 } else { 512 },
-            paired: shape == Shape::Ring,
+            paired: pattern == Pattern::Ring,
             ..Default::default()
         };
-        let program = program(&schedule(&collective, shape, chunks), &options);
+        let program = program(&schedule(&collective, pattern, chunks), &options);
         self.runs += 1;
         let executor = Executor::new(self.device, &program, case.options);
         let outcome = executor.map_err(|error| error.to_string()).and_then(|mut executor| {
@@ -142,14 +142,14 @@ impl Suite<'_> {
 
     fn collectives(&mut self) -> Outcome {
         for kind in Kind::STANDARD.into_iter().chain([Kind::Scan]) {
-            for (shape, protocol) in
-                Shape::ALL.into_iter().flat_map(|s| Protocol::SAFE.map(|p| (s, p)))
+            for (pattern, protocol) in
+                Pattern::ALL.into_iter().flat_map(|s| Protocol::SAFE.map(|p| (s, p)))
             {
                 for elements in [0, 1, 37, self.many_elements()] {
                     for in_place in [false, true] {
                         self.check(Case {
                             kind,
-                            shape,
+                            pattern,
                             in_place,
                             ..self.case(protocol, elements)
                         })?;
@@ -180,10 +180,11 @@ impl Suite<'_> {
         const EVEN_GPUS: u64 = 0x5555_5555_5555_5555;
         for kind in Kind::STANDARD {
             for protocol in Protocol::SAFE {
-                for (shape, in_place_on) in Shape::ALL.into_iter().zip([EVEN_GPUS, !EVEN_GPUS]) {
+                for (pattern, in_place_on) in Pattern::ALL.into_iter().zip([EVEN_GPUS, !EVEN_GPUS])
+                {
                     let case = self.case(protocol, self.many_elements());
                     let options = Options { in_place_on, ..case.options };
-                    self.check(Case { kind, shape, options, ..case })?;
+                    self.check(Case { kind, pattern, options, ..case })?;
                 }
             }
         }
@@ -194,10 +195,10 @@ impl Suite<'_> {
         for (delay_seed, kind) in (0..).zip(Kind::STANDARD) {
             for protocol in Protocol::SAFE {
                 let trouble = Trouble { most_delay_ns: 50_000, delay_seed, absent_rank: None };
-                let shape = Shape::ALL[delay_seed as usize % 2];
+                let pattern = Pattern::ALL[delay_seed as usize % 2];
                 self.check(Case {
                     kind,
-                    shape,
+                    pattern,
                     trouble,
                     ..self.case(protocol, self.many_elements())
                 })?;
@@ -233,7 +234,7 @@ impl Suite<'_> {
     }
 
     fn refusal(&mut self) -> Outcome {
-        let schedule = allreduce(self.ranks, Shape::Ring);
+        let schedule = allreduce(self.ranks, Pattern::Ring);
         let mut crowded = program(&schedule, &Default::default()).into_inner();
         for rank in &mut crowded.ranks {
             rank.blocks.resize(8_192, Block::default());

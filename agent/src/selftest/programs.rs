@@ -7,17 +7,17 @@ use collsynth_model::{
 use collsynth_verify::{Verified, verify};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
+pub enum Pattern {
     Ring,
     AllPairs,
 }
 
-impl Shape {
+impl Pattern {
     pub const ALL: [Self; 2] = [Self::Ring, Self::AllPairs];
 }
 
 /// For any collective but a custom one. `chunks` is per part.
-pub fn schedule(collective: &Collective, shape: Shape, chunks: u32) -> Schedule {
+pub fn schedule(collective: &Collective, pattern: Pattern, chunks: u32) -> Schedule {
     let ranks = collective.ranks();
     let mut wanted_by = vec![Vec::new(); collective.addresses()];
     for rank in 0..ranks {
@@ -33,12 +33,12 @@ pub fn schedule(collective: &Collective, shape: Shape, chunks: u32) -> Schedule 
         let (rank, part) = outputs[chunk as usize % outputs.len()];
         let contributors: Vec<_> = collective.contributors(rank, part).collect();
         let hops = match (collective.kind(), &contributors[..]) {
-            (Kind::Scan, _) => scan(shape, ranks),
-            (_, &[source]) => spread(shape, ranks, source, outputs, 0),
+            (Kind::Scan, _) => scan(pattern, ranks),
+            (_, &[source]) => spread(pattern, ranks, source, outputs, 0),
             _ => {
-                let mut hops = collect(shape, ranks, rank);
+                let mut hops = collect(pattern, ranks, rank);
                 let next_step = hops.last().map_or(0, |hop| hop.0 + 1);
-                hops.extend(spread(shape, ranks, rank, outputs, next_step));
+                hops.extend(spread(pattern, ranks, rank, outputs, next_step));
                 hops
             }
         };
@@ -53,35 +53,35 @@ pub fn schedule(collective: &Collective, shape: Shape, chunks: u32) -> Schedule 
 type Hop = (usize, Rank, Rank, Arrival);
 
 /// Sums the values of all ranks on `sink`.
-fn collect(shape: Shape, ranks: usize, sink: Rank) -> Vec<Hop> {
-    let hop = |k: usize| match shape {
-        Shape::Ring => (k - 1, (sink + k) % ranks, (sink + k + 1) % ranks, Arrival::Reduce),
-        Shape::AllPairs => (0, (sink + k) % ranks, sink, Arrival::Reduce),
+fn collect(pattern: Pattern, ranks: usize, sink: Rank) -> Vec<Hop> {
+    let hop = |k: usize| match pattern {
+        Pattern::Ring => (k - 1, (sink + k) % ranks, (sink + k + 1) % ranks, Arrival::Reduce),
+        Pattern::AllPairs => (0, (sink + k) % ranks, sink, Arrival::Reduce),
     };
     (1..ranks).map(hop).collect()
 }
 
 /// Copies the value of `source` to the ranks of `outputs`.
 fn spread(
-    shape: Shape,
+    pattern: Pattern,
     ranks: usize,
     source: Rank,
     outputs: &[(Rank, usize)],
     step: usize,
 ) -> Vec<Hop> {
     let others = outputs.iter().map(|&(rank, _)| rank).filter(|&rank| rank != source);
-    match shape {
-        Shape::AllPairs => others.map(|to| (step, source, to, Arrival::Copy)).collect(),
-        Shape::Ring => (0..others.map(|to| (to + ranks - source) % ranks).max().unwrap_or(0))
+    match pattern {
+        Pattern::AllPairs => others.map(|to| (step, source, to, Arrival::Copy)).collect(),
+        Pattern::Ring => (0..others.map(|to| (to + ranks - source) % ranks).max().unwrap_or(0))
             .map(|k| (step + k, (source + k) % ranks, (source + k + 1) % ranks, Arrival::Copy))
             .collect(),
     }
 }
 
-fn scan(shape: Shape, ranks: usize) -> Vec<Hop> {
-    match shape {
-        Shape::Ring => (1..ranks).map(|to| (to - 1, to - 1, to, Arrival::Reduce)).collect(),
-        Shape::AllPairs => (1..ranks)
+fn scan(pattern: Pattern, ranks: usize) -> Vec<Hop> {
+    match pattern {
+        Pattern::Ring => (1..ranks).map(|to| (to - 1, to - 1, to, Arrival::Reduce)).collect(),
+        Pattern::AllPairs => (1..ranks)
             .flat_map(|to| (0..to).map(move |from| (0, from, to, Arrival::Reduce)))
             .collect(),
     }
@@ -100,7 +100,7 @@ pub fn program(schedule: &Schedule, options: &collsynth_compile::Options) -> Ver
 }
 
 /// One chunk for each rank, so that all ranks share the work.
-pub fn allreduce(ranks: usize, shape: Shape) -> Schedule {
+pub fn allreduce(ranks: usize, pattern: Pattern) -> Schedule {
     let collective = Collective::new(Kind::Allreduce, ranks, 0).expect("there are ranks");
-    schedule(&collective, shape, ranks as u32)
+    schedule(&collective, pattern, ranks as u32)
 }

@@ -1,7 +1,7 @@
 //! The CUDA path, on the stand-ins: its order of calls, its contexts and its refusals.
 
-use collsynth_formats::topology;
 use collsynth_model::{Protocol, Topology};
+use collsynth_topology as topology;
 use serde_json::Value;
 
 use crate::support::{agent_on_stand_ins, expect_status, ring_allreduce, write_plan};

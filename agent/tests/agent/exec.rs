@@ -112,8 +112,8 @@ fn a_command_that_cannot_start_has_a_shells_status() {
 #[test]
 fn flags_reach_the_library_with_absolute_paths() {
     let home = Home::new();
-    let machine = collsynth_formats::topology::named("dgx1").unwrap();
-    fs::write(home.path("m.json"), collsynth_formats::topology::write_json(&machine)).unwrap();
+    let machine = collsynth_topology::named("dgx1").unwrap();
+    fs::write(home.path("m.json"), collsynth_topology::write_json(&machine)).unwrap();
     let flags = "-t m.json --gpus 4-7 --without-link 4-5 --prefer-plans --max-blocks 8 --report r";
     let mut exec = home.exec(flags);
     exec.env("COLLSYNTH_JOB_DIR", "job").env("COLLSYNTH_CACHE_DIR", "cache");

@@ -1,6 +1,6 @@
-//! Programs of every shape give the right elements, at every length and alignment.
+//! Programs of every pattern give the right elements, at every length and alignment.
 
-use collsynth_agent::selftest::programs::{self, Shape};
+use collsynth_agent::selftest::programs::{self, Pattern};
 use collsynth_agent::{
     DataType, Device, Executor, Operator, Options, Repeat, Trouble, protocol_used,
     wrong_elements_on_host,
@@ -31,13 +31,13 @@ fn random_programs_types_and_lengths() {
         let ranks = random.usize(1..=6);
         let collective =
             Collective::new(random.choice(kinds).unwrap(), ranks, random.usize(..ranks)).unwrap();
-        let shape = random.choice(Shape::ALL).unwrap();
-        let schedule = programs::schedule(&collective, shape, random.u32(1..=7));
+        let pattern = random.choice(Pattern::ALL).unwrap();
+        let schedule = programs::schedule(&collective, pattern, random.u32(1..=7));
         let compiling = collsynth_compile::Options {
             in_place: random.bool(),
             protocol: random.choice([Protocol::Simple, Protocol::Ll, Protocol::Ll128]).unwrap(),
             tile_bytes: random.choice([48, 256, 1040, 1 << 20]).unwrap(),
-            stages: random.u32(1..=2),
+            phases: random.u32(1..=2),
             paired: random.bool(),
             lanes: random.u32(1..=2),
             split: random.u32(1..=2),
@@ -59,7 +59,10 @@ fn random_programs_types_and_lengths() {
         executor.inject(Trouble { most_delay_ns, delay_seed: seed as u32, absent_rank: None });
         for round in 0..2 {
             let wrong = executor.check(round, Repeat::launches(2)).unwrap();
-            assert_eq!(wrong, 0, "seed {seed}: {collective:?} {shape:?} {compiling:?} {options:?}");
+            assert_eq!(
+                wrong, 0,
+                "seed {seed}: {collective:?} {pattern:?} {compiling:?} {options:?}"
+            );
         }
     }
 }
@@ -150,7 +153,7 @@ fn a_program_that_orders_accesses_by_messages_does_not_run_as_ll() {
 fn eight_ranks_of_64_blocks_run() {
     let options =
         collsynth_compile::Options { paired: true, lanes: 64, split: 64, ..Default::default() };
-    let program = programs::program(&programs::allreduce(8, Shape::Ring), &options);
+    let program = programs::program(&programs::allreduce(8, Pattern::Ring), &options);
     assert_eq!(program.most_blocks_on_a_rank(), 64);
     assert_eq!(wrong_elements_on_host(&program, 10_007).unwrap(), 0);
 }
@@ -160,7 +163,7 @@ fn eight_ranks_of_64_blocks_run() {
 fn narrow_floats_are_checked_exactly_on_hundreds_of_ranks() {
     let reduce = Collective::new(Kind::Reduce, 300, 7).unwrap();
     let options = collsynth_compile::Options { paired: true, ..Default::default() };
-    let program = programs::program(&programs::schedule(&reduce, Shape::Ring, 1), &options);
+    let program = programs::program(&programs::schedule(&reduce, Pattern::Ring, 1), &options);
     let device = Device::host();
     for data_type in [DataType::Bf16, DataType::F16] {
         for operator in Operator::ALL {
@@ -178,8 +181,11 @@ fn any_ranks_may_call_in_place_while_the_others_do_not() {
         let mut random = fastrand::Rng::with_seed(seed);
         let (kind, ranks) = (random.choice(Kind::STANDARD).unwrap(), random.usize(2..=6));
         let collective = Collective::new(kind, ranks, random.usize(..ranks)).unwrap();
-        let schedule =
-            programs::schedule(&collective, random.choice(Shape::ALL).unwrap(), random.u32(1..=7));
+        let schedule = programs::schedule(
+            &collective,
+            random.choice(Pattern::ALL).unwrap(),
+            random.u32(1..=7),
+        );
         let compiling = collsynth_compile::Options {
             either_placement: true,
             protocol: random.choice(Protocol::SAFE).unwrap(),

@@ -5,7 +5,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use collsynth_agent::selftest::programs::{self, Shape};
+use collsynth_agent::selftest::programs::{self, Pattern};
 use collsynth_agent::{Device, Executor, Operator, Options, Repeat, Trouble};
 use collsynth_model::{Collective, Kind, Protocol};
 
@@ -18,10 +18,11 @@ const RACE_STATUS: i32 = 66;
 fn run_programs(kernel: &Path) {
     let kinds = [Kind::Gather, Kind::Allreduce, Kind::Allgather, Kind::Alltoall, Kind::Scan];
     for (index, kind) in kinds.into_iter().enumerate() {
-        for (shape, in_place) in Shape::ALL.into_iter().flat_map(|s| [(s, false), (s, true)]) {
+        for (pattern, in_place) in Pattern::ALL.into_iter().flat_map(|s| [(s, false), (s, true)]) {
             for (protocol, threads) in [(Protocol::Simple, 2 << (index % 2)), (Protocol::Ll, 2)] {
-                let schedule = programs::schedule(&Collective::new(kind, 3, 0).unwrap(), shape, 3);
-                let paired = shape == Shape::Ring;
+                let schedule =
+                    programs::schedule(&Collective::new(kind, 3, 0).unwrap(), pattern, 3);
+                let paired = pattern == Pattern::Ring;
                 let compiling = collsynth_compile::Options {
                     in_place,
                     protocol,

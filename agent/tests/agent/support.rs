@@ -53,7 +53,7 @@ pub fn ring_allreduce(ranks: usize, protocol: Protocol) -> Verified<Program> {
         paired: true,
         ..Default::default()
     };
-    programs::program(&programs::allreduce(ranks, programs::Shape::Ring), &options)
+    programs::program(&programs::allreduce(ranks, programs::Pattern::Ring), &options)
 }
 
 /// Writes a plan file for 64 KiB, whether or not the program is right.
@@ -71,6 +71,7 @@ pub fn write_plan(folder: &Path, program: &Program) -> PathBuf {
         schedule: None,
         method: "ring".into(),
         predicted_us: 2.0,
+        score: collsynth_model::Score::WORST,
         bound_us: 1.0,
         limited_by: "the links".into(),
         nccl_us: None,

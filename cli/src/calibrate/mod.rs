@@ -5,9 +5,9 @@ mod tables;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
-use collsynth_formats::topology::Loaded;
 use collsynth_model::{Calibration, Kind, Topology, Wiring, format_size};
 use collsynth_simulate::{Measured, NcclModel, calibrate, link_efficiency};
+use collsynth_topology::Loaded;
 use itertools::Itertools;
 use serde_json::json;
 

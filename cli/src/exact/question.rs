@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail};
 use collsynth_formats::input::{MAX_FILE_BYTES, read_text};
 use collsynth_formats::msccl_json::{multi_root, read_collective};
-use collsynth_formats::topology::Loaded;
 use collsynth_model::{Collective, Kind, Rank, Request};
 use collsynth_solve::exact::{Search, Solver, Task};
+use collsynth_topology::Loaded;
 
 use crate::failure::{Blame, Failure};
 use crate::topology::TopologyArguments;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::anyhow;
 use collsynth_model::{Plan, PlanId, Rank, Request, Runtime, parse_size};
 use collsynth_report::ProgramPage;
+use collsynth_target::{Pricing, target_of};
 use serde_json::json;
 
 use super::check::{prove, say_wrong, what_is_proved};
@@ -142,7 +143,8 @@ impl Arguments {
             runtime: self.runtime.unwrap_or(own_runtime),
             ..Request::new(topology, program.collective.clone(), size).bad_input()?
         };
-        let plan = collsynth_synthesize::price_program(&request, program.clone(), &source.name());
+        let plan = Pricing::new(&request, target_of(request.runtime))
+            .price(program.clone(), &source.name());
         plan.map(Some).bad_input()
     }
 }

@@ -12,7 +12,7 @@ use collsynth_proto::{decode_plan, is_plan_file};
 
 use super::summary::{describe_collective, printable};
 use crate::failure::{Blame, Failure};
-use crate::service::ServerArguments;
+use crate::remote::ServerArguments;
 
 #[derive(clap::Args)]
 pub struct SourceArguments {

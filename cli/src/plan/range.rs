@@ -4,51 +4,31 @@ use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
 use collsynth_model::{Plan, Request, format_size};
-use collsynth_renumber::{RenumberError, repriced_us};
 use collsynth_report::{Axis, Plot, Scale, Series, Style};
+use collsynth_synthesize::{cover, sizes_to_cover};
 use serde_json::json;
 
-use super::{Arguments, Found, find};
+use super::arguments::Arguments;
+use super::find::{Found, find, warn_of_stand_ins};
 use crate::failure::{Answer, Blame, Outcome};
 use crate::output::{format_time, print_json, print_table, takes_stdout, write_file};
 
-/// A plan serves the next size too, unless that size's own plan is faster by this factor.
-const WORTH_ANOTHER_PLAN: f64 = 1.05;
+type Stretch = collsynth_synthesize::Stretch<Found>;
 
-/// One plan, and its price at each of the sizes that it serves.
-struct Stretch {
-    found: Found,
-    priced: Vec<Plan>,
-}
-
-pub fn run(arguments: &Arguments, smallest: &Request, largest: u64, json: bool) -> Outcome {
+pub fn run(arguments: &Arguments, smallest: &Request, json: bool) -> Outcome {
     if takes_stdout([&arguments.output]) {
         return Err(anyhow!("a range can have several plans, so -o needs a file's name"))
             .bad_input();
     }
-    let powers = smallest.size.ilog2()..=largest.ilog2();
-    let budget = arguments.budget / powers.clone().count() as u32;
-    let mut stretches: Vec<Stretch> = Vec::new();
-    for power in powers {
-        let bytes = if stretches.is_empty() {
-            *arguments.size.start()
-        } else {
-            (1 << power).min(*arguments.size.end())
-        };
-        let request = smallest.clone().at(bytes);
-        let found = find(&request, budget, &arguments.server)?;
-        if let Some(Stretch { found: last, priced }) = stretches.last_mut()
-            && last.plan.runs_for(&request)
-        {
-            let stretched = at_size_of(&last.plan, &found.plan).could_not_finish()?;
-            if stretched.predicted_us <= found.plan.predicted_us * WORTH_ANOTHER_PLAN {
-                priced.push(stretched);
-                continue;
-            }
-        }
-        stretches.push(Stretch { priced: vec![Plan::clone(&found.plan)], found });
+    let sizes = sizes_to_cover(&arguments.size);
+    let budget = arguments.budget / sizes.len() as u32;
+    let found = sizes.into_iter().map(|size| find(&smallest.clone().at(size), budget, arguments));
+    let found = found.collect::<Result<Vec<_>, _>>()?;
+    if !json && !takes_stdout([&arguments.plot]) {
+        found.iter().flat_map(|found| &found.trace).for_each(|line| println!("{line}"));
     }
-    super::warn_of_stand_ins(stretches.iter().map(|stretch| &stretch.found));
+    let stretches = cover(found).could_not_finish()?;
+    warn_of_stand_ins(stretches.iter().map(|stretch| &stretch.found));
 
     if let Some(path) = &arguments.output {
         for Stretch { found, priced } in &stretches {
@@ -74,18 +54,6 @@ pub fn run(arguments: &Arguments, smallest: &Request, largest: u64, json: bool) 
         print(&stretches);
     }
     Ok(Answer::Done)
-}
-
-fn at_size_of(plan: &Plan, other: &Plan) -> Result<Plan, RenumberError> {
-    let (request, limited_by) = (other.request.clone(), other.limited_by.clone());
-    let plan = Plan {
-        request,
-        limited_by,
-        bound_us: other.bound_us,
-        nccl_us: other.nccl_us,
-        ..plan.clone()
-    };
-    Ok(Plan { predicted_us: repriced_us(&plan)?, ..plan })
 }
 
 /// `allreduce.plan` becomes `allreduce-64KiB.plan`.

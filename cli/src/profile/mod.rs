@@ -1,7 +1,6 @@
 //! `collsynth profile`: what a job sends, and which plans it needs.
 
 mod needs;
-mod predict;
 mod sections;
 
 use std::ffi::OsString;
@@ -11,18 +10,21 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use collsynth_formats::topology::subset;
 use collsynth_model::{Runtime, Topology};
 use collsynth_profile::{Profile, Workload};
 use collsynth_report::workload_html;
+use collsynth_topology::subset;
 pub use needs::read_needs;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use serde_json::json;
 
 use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::output::{print_json, print_table, spinner, takes_stdout, write_file};
-use crate::service::ServerArguments;
+use crate::remote::{ServerArguments, block_on};
 use crate::topology::{OptionalTopology, TopologyArguments};
+use collsynth_client::v1::PlanSummary;
+use collsynth_model::Request;
+use collsynth_profile::{Forecast, Quote, forecast};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -66,7 +68,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     };
     let workload = read(&files, topology.as_ref()).bad_input()?;
     let prediction =
-        topology.map(|topology| predict::predict(&workload, &topology, arguments)).transpose()?;
+        topology.map(|topology| predict(&workload, &topology, arguments)).transpose()?;
     let sections = sections::sections(&workload, prediction.as_ref());
     if let Some(path) = &arguments.html {
         write_file(path, workload_html(&workload, &sections).as_bytes())?;
@@ -87,6 +89,48 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
         }
     }
     Ok(if job_succeeded { Answer::Done } else { Answer::Unknown })
+}
+
+fn predict(
+    workload: &Workload,
+    topology: &Topology,
+    arguments: &Arguments,
+) -> Result<Forecast, Failure> {
+    if workload.gpus as usize > topology.gpus() {
+        let (job, machine) = (workload.gpus, topology.gpus());
+        return Err(anyhow::anyhow!(
+            "the job has {job} GPUs and the topology only {machine}: add --nodes"
+        ))
+        .bad_input();
+    }
+    topology.check_connected().bad_input()?;
+    forecast(workload, topology, arguments.runtime, |requests| quotes(&requests, arguments))
+}
+
+/// From the server with `--warm`, and else from the quick stage.
+fn quotes(requests: &[Request], arguments: &Arguments) -> Result<Vec<Quote>, Failure> {
+    let progress = spinner(String::new());
+    let requests = requests.iter().zip(1..).map(|(request, number)| {
+        progress.set_message(format!("planning {number} of {}", requests.len()));
+        request
+    });
+    if arguments.warm {
+        return block_on(async {
+            let (client, mut plans) = (arguments.server.connect().await?, Vec::new());
+            for request in requests {
+                let plan = client.request_plan(request, arguments.budget).await?.plan;
+                let PlanSummary { predicted_us, nccl_us, use_nccl, id, .. } = plan;
+                plans.push(Quote { predicted_us, nccl_us, use_nccl, plan_id: Some(id) });
+            }
+            Ok(plans)
+        });
+    }
+    let quick = |request| {
+        let plan = collsynth_synthesize::quick(request).could_not_finish()?;
+        let (predicted_us, nccl_us, use_nccl) = (plan.predicted_us, plan.nccl_us, plan.use_nccl());
+        Ok(Quote { predicted_us, nccl_us, use_nccl, plan_id: None })
+    };
+    requests.map(quick).collect()
 }
 
 /// Runs the job, with its output on stderr. Returns its records, and whether it succeeded.

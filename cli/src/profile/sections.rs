@@ -5,9 +5,9 @@ use collsynth_profile::{Communicator, Operation, Timing, Workload};
 use collsynth_report::Section;
 use itertools::Itertools;
 
-use super::predict::Prediction;
 use crate::inspect::printable;
 use crate::output::format_time;
+use collsynth_profile::Forecast;
 
 /// The JSON has all rows.
 const MOST_ROWS: usize = 12;
@@ -25,7 +25,7 @@ fn section(
     Section { title, header, rows: shown }
 }
 
-pub fn sections(workload: &Workload, prediction: Option<&Prediction>) -> Vec<Section> {
+pub fn sections(workload: &Workload, prediction: Option<&Forecast>) -> Vec<Section> {
     let communicators = || (1..).zip(&workload.communicators);
     let disagreements = communicators().filter_map(|(number, it)| {
         Some(vec![format!("communicator {number}"), printable(it.disagreement.as_ref()?)])
@@ -136,7 +136,7 @@ fn timing(timing: &Timing) -> Vec<Vec<String>> {
     rows.map(|(label, value)| vec![label.into(), value]).into()
 }
 
-fn predicted(prediction: &Prediction) -> [Section; 3] {
+fn predicted(prediction: &Forecast) -> [Section; 3] {
     let links_title = match prediction.links_are_estimate {
         true => "Links, the bottleneck first (estimate)",
         false => "Links, the bottleneck first",

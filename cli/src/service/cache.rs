@@ -3,14 +3,17 @@
 use anyhow::anyhow;
 use collsynth_client::{Client, v1};
 use collsynth_model::{Kind, Request, Runtime, parse_size};
-use collsynth_proto::{WireEnum, describe};
+use collsynth_proto::WireEnum;
+use collsynth_server::describe;
 use serde_json::json;
 
-use super::{PageArguments, ServerArguments, block_on, objects, print_page};
+use super::paging::{PageArguments, print_page};
 use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::inspect::{SourceArguments, Wrong};
 use crate::output::{print_all_described, print_described, print_json};
+use crate::remote::{ServerArguments, block_on};
 use crate::topology::TopologyArguments;
+use collsynth_proto::objects;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

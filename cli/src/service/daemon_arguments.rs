@@ -8,11 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use collsynth_model::{MAX_RANKS, parse_size};
 use collsynth_server::{Engine, Limits, Tls, Tokens};
-use collsynth_synthesize::check_method;
 use humantime::parse_duration;
 
-use super::{CHILD_COMMAND, DEFAULT_ADDRESS};
 use crate::parse::parse_time_limit;
+use collsynth_client::DEFAULT_ADDRESS;
+
+pub const CHILD_COMMAND: &str = "solver-process";
 
 const MAX_SLOTS: i64 = 1024;
 
@@ -132,7 +133,7 @@ impl ServeArguments {
         Ok(collsynth_server::Config {
             engine: Engine {
                 pricer: collsynth_worker::PRICER,
-                check: |request| check_method(request).map_err(|error| error.to_string()),
+                check: |request| collsynth_solve::check(request).map_err(|error| error.to_string()),
             },
             limits: Limits {
                 ranks: self.limits.max_ranks,

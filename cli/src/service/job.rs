@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use collsynth_client::{Client, retry, v1};
-use collsynth_proto::describe;
+use collsynth_server::describe;
 use humantime::parse_duration;
 use tokio::time::{Instant, sleep};
 
 use super::job_spec::SpecArguments;
-use super::{PageArguments, RESTART_TIME, ServerArguments, objects, print_page};
+use super::paging::{PageArguments, print_page};
 use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::output::{print_all_described, print_described, print_json, spinner};
+use crate::remote::{RESTART_TIME, ServerArguments};
+use collsynth_proto::objects;
 
 const STAGING_POLL: Duration = Duration::from_millis(100);
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use collsynth_client::{parallel_groups, v1};
-use collsynth_formats::topology::{parse_gpus, parse_hosts, parse_lists};
 use collsynth_model::{Kind, Runtime};
 use collsynth_proto::WireEnum;
+use collsynth_topology::{parse_gpus, parse_hosts, parse_lists};
 use itertools::Itertools;
 
 use crate::parse::{List, parse_sizes};

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use collsynth_client::v1;
 use collsynth_client::v1::run::Ending;
-use collsynth_formats::topology::parse_gpus;
-use collsynth_proto::describe;
+use collsynth_server::describe;
+use collsynth_topology::parse_gpus;
 
-use super::{PageArguments, ServerArguments, objects, print_page};
+use super::paging::{PageArguments, print_page};
 use crate::failure::{Answer, Outcome};
 use crate::output::{print_described, print_json, spinner};
 use crate::parse::List;
+use crate::remote::ServerArguments;
+use collsynth_proto::objects;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -1,7 +1,8 @@
 //! `-t` and its flags, for every command that takes a topology.
 
-use collsynth_formats::topology::{self, GpuModel, Loaded, Nvlink, Options};
 use collsynth_model::{Topology, parse_size};
+use collsynth_topology as topology;
+use collsynth_topology::{GpuModel, Loaded, Nvlink, Options};
 
 use crate::failure::{Blame, Failure};
 use crate::parse::List;

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::anyhow;
-use collsynth_bound::{Bound, bandwidth_bound};
-use collsynth_formats::topology::{Fabric, Loaded, draw, link_kind_name};
 use collsynth_model::{Collective, Kind, Link, SwitchKind, Topology, TopologyError, Wiring};
+use collsynth_report::{draw, link_kind_name};
+use collsynth_target::bound::{Bound, bandwidth_bound};
+use collsynth_topology::{Fabric, Loaded};
 use itertools::Itertools;
 use serde_json::{Map, Value, json};
 
@@ -42,7 +43,7 @@ pub fn run(arguments: Arguments, json: bool) -> Outcome {
     let topology = &loaded.topology;
     check_connected(&loaded)?;
     if let Some(path) = &arguments.output {
-        super::write_topology(path, topology, loaded.nics)?;
+        super::write::write_topology(path, topology, loaded.nics)?;
     }
     if let Some(path) = &arguments.plot {
         write_file(path, draw(topology).as_bytes())?;

@@ -2,25 +2,8 @@
 
 mod arguments;
 mod describe;
-
-use std::path::Path;
-
-use collsynth_formats::topology::write_json;
-use collsynth_model::Topology;
+mod write;
 
 pub use arguments::{OptionalTopology, TopologyArguments};
 pub use describe::{Arguments, run};
-
-use crate::failure::Failure;
-use crate::output::write_file;
-
-/// `nics` is how many its source has.
-pub fn write_topology(path: &Path, topology: &Topology, nics: usize) -> Result<(), Failure> {
-    if nics > 0 && topology.nodes() == 1 {
-        eprintln!(
-            "warning: one node uses none of its {nics} NICs, so the file has none. For a cluster, \
-             write the file with --nodes, or copy its \"calibration\" into such a file."
-        );
-    }
-    write_file(path, write_json(topology).as_bytes())
-}
+pub use write::write_topology;

@@ -161,7 +161,7 @@ async fn an_operator_lists_submits_pins_bans_and_evicts() {
     let rest = server.json(&format!("cache list --page {}", page["next_page"].as_str().unwrap()));
     assert_eq!(
         (&page["entries"][0]["collective"], id(&rest["entries"][0]["plan"])),
-        (&"reduce".into(), best.clone())
+        (&"reduce".into(), id(&server.json(&format!("cache show {best}"))["plan"]))
     );
     assert_eq!(
         server.json("cache list --ranks 3 --collective allgather")["entries"],

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use collsynth_formats::topology;
 use collsynth_model::{LinkKind, Plan};
+use collsynth_topology as topology;
 use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
 use serde_json::Value;

@@ -143,3 +143,38 @@ async fn for_an_msccl_runtime_the_server_makes_plans_that_divide_the_size_as_it_
         assert_eq!(1_000_002 % verified(&client, id(plan)).await.program.chunks, 0);
     }
 }
+
+#[tokio::test]
+async fn plan_shares_one_entry_with_jobs_and_other_numberings() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "");
+    let _agent = Agent::start(&server.url, "a", "-t dgx1").await;
+    server
+        .json("job create one --ranks a:4,2,0,1,3 --need allgather:1M --prefer-plans --budget 0s");
+    let ask = |gpus: &str| {
+        server.json(&format!("plan allgather -t dgx1 --gpus {gpus} -s 1M --budget 0s"))
+    };
+    let (plain, mixed) = (ask("0-4"), ask("1,4,3,0,2"));
+    assert_eq!((&plain["cached"], &mixed["cached"]), (&true.into(), &true.into()));
+    assert_eq!(server.json("cache stats")["entries"], 1);
+    assert_eq!((id(&ask("0-4")), id(&ask("1,4,3,0,2"))), (id(&plain), id(&mixed)));
+
+    // An id stands for the plan in the numbering that was asked for.
+    let client = server.client().await;
+    let gpus = vec![vec![1, 4, 3, 0, 2]];
+    let options = collsynth_topology::Options { gpus, ..Default::default() };
+    let topology = collsynth_topology::named_with("dgx1", &options).unwrap().topology;
+    let plan = verified(&client, id(&mixed)).await;
+    let asked = collsynth_model::Request { topology, ..plan.request.clone() };
+    assert_eq!(plan.request.key(), asked.key());
+
+    server.json(&format!("cache pin {}", id(&mixed)));
+    let pinned = entry(&client, &asked).await;
+    assert!(pinned.pinned && pinned.plan.unwrap().id == id(&mixed));
+    assert_eq!((id(&ask("0-4")), id(&ask("1,4,3,0,2"))), (id(&plain), id(&mixed)));
+
+    server.json(&format!("cache ban {}", id(&plain)));
+    server.refusal(&format!("show {}", id(&mixed)), 2);
+    let twice = client.renumber_plan(id(&ask("0,1,2")), &[0, 0, 1]).await;
+    assert!(twice.unwrap_err().is_bad_request());
+}

@@ -6,8 +6,8 @@ use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use collsynth_client::{Client, ConnectOptions, v1};
-use collsynth_formats::topology;
 use collsynth_model::{Collective, Kind, Plan, Request};
+use collsynth_topology as topology;
 use collsynth_verify::{Verified, verify};
 use futures::TryStreamExt;
 use nix::sys::signal::{Signal, kill};

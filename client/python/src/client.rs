@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use serde_json::json;
 
 use crate::compiled::Compiled;
-use crate::topology::Machine;
+use crate::topology::Wired;
 use crate::{ServerError, bad_value};
 
 const SIGNAL_POLL: Duration = Duration::from_millis(100);
@@ -81,7 +81,7 @@ impl Connection {
     fn plan(
         &self,
         py: Python,
-        machine: &Machine,
+        machine: &Wired,
         question: Question,
         budget: f64,
     ) -> PyResult<String> {
@@ -111,7 +111,7 @@ impl Connection {
         &self,
         py: Python,
         compiled: &Compiled,
-        machine: &Machine,
+        machine: &Wired,
         size: u64,
         runtime: &str,
         pin: bool,

@@ -1,21 +1,20 @@
 //! A verified program, on its way to XML, a plan file or a server.
 
-use collsynth_bound::Limit;
 use collsynth_formats::msccl_xml::{ExportOptions, export};
 use collsynth_model::{Program, Request};
 use collsynth_proto::encode_plan;
-use collsynth_simulate::simulate;
+use collsynth_target::{Pricing, target_of};
 use collsynth_verify::{Verified, verify};
 use pyo3::prelude::*;
 
 use crate::bad_value;
-use crate::topology::Machine;
+use crate::topology::Wired;
 
 #[pyclass(frozen)]
 pub struct Compiled(pub Verified<Program>);
 
 impl Compiled {
-    pub fn request(&self, machine: &Machine, size: u64, runtime: &str) -> PyResult<Request> {
+    pub fn request(&self, machine: &Wired, size: u64, runtime: &str) -> PyResult<Request> {
         let runtime = runtime.parse().map_err(bad_value)?;
         let request =
             Request::new(machine.0.clone(), self.0.collective.clone(), size).map_err(bad_value)?;
@@ -50,15 +49,13 @@ impl Compiled {
     fn plan_file(
         &self,
         name: &str,
-        machine: &Machine,
+        machine: &Wired,
         size: u64,
         runtime: &str,
     ) -> PyResult<Vec<u8>> {
         let request = self.request(machine, size, runtime)?;
-        let prediction = simulate(&self.0, &request.topology, request.size, request.runtime)
-            .map_err(bad_value)?;
-        let plan =
-            Limit::of(&request).plan(&request, Program::clone(&self.0), name, prediction.time_us);
+        let pricing = Pricing::new(&request, target_of(request.runtime));
+        let plan = pricing.price(Program::clone(&self.0), name).map_err(bad_value)?;
         Ok(encode_plan(&verify(plan).map_err(bad_value)?))
     }
 }

@@ -40,7 +40,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<client::Watch>()?;
     module.add_class::<compiled::Compiled>()?;
     module.add_class::<reference::Ref>()?;
-    module.add_class::<topology::Machine>()?;
+    module.add_class::<topology::Wired>()?;
     module.add_class::<tracer::Tracer>()?;
     module.add_function(wrap_pyfunction!(launch::launch, module)?)?;
     module.add_function(wrap_pyfunction!(topology::parse_size, module)?)

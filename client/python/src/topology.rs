@@ -1,16 +1,18 @@
 //! Topologies and sizes, as the command line takes them.
 
-use collsynth_formats::topology::{self, Options};
+use collsynth_formats::msccl_json::MSCCL_UNIT;
 use collsynth_model::{LinkKind, Topology};
+use collsynth_topology as topology;
+use collsynth_topology::Options;
 use pyo3::prelude::*;
 
 use crate::bad_value;
 
 #[pyclass(frozen)]
-pub struct Machine(pub Topology);
+pub struct Wired(pub Topology);
 
 #[pymethods]
-impl Machine {
+impl Wired {
     /// `source` is a name or a path.
     #[staticmethod]
     fn load(
@@ -36,8 +38,7 @@ impl Machine {
                 .0
                 .route(from, to)
                 .filter(|route| !only_nvlink || route.kind == LinkKind::Nvlink);
-            route
-                .map_or(0, |route| (route.bandwidth / topology::MSCCL_UNIT).round().max(1.0) as u32)
+            route.map_or(0, |route| (route.bandwidth / MSCCL_UNIT).round().max(1.0) as u32)
         };
         let gpus = 0..self.0.gpus();
         gpus.clone().map(|to| gpus.clone().map(|from| units(from, to)).collect()).collect()

@@ -103,6 +103,13 @@ impl Client {
         }))
     }
 
+    /// A copy of the plan in which rank `r` is called `ranks[r]`.
+    pub async fn renumber_plan(&self, id: &str, ranks: &[usize]) -> Result<v1::PlanSummary, Error> {
+        let ranks = ranks.iter().map(|&rank| rank as u32).collect();
+        let call = v1::RenumberPlanRequest { id: id.into(), ranks };
+        self.reply(self.planner().renumber_plan(call).await)?.plan.ok_or(Error::Incomplete)
+    }
+
     /// A plan's file, checked against `id`, which may be the start of one. The program in it still
     /// has to be verified.
     pub async fn fetch_plan(&self, id: &str) -> Result<Vec<u8>, Error> {

@@ -7,10 +7,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Options;
 use crate::implied::remove_implied;
-use crate::memory::Memory;
 use crate::place::{Move, PlacedRank};
 use crate::unfolded::{Clocks, Unfolded};
 use crate::waits::Writer;
+use collsynth_model::Memory;
 
 /// One end of a connection, as its own rank sees it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -61,7 +61,7 @@ pub fn emit(
         }
         let share = placed.copies.len().div_ceil(copiers.len()).max(1);
         for (copier, copies) in copiers.zip(placed.copies.chunks(share)) {
-            merged_copies(copies, options.max_count)
+            merged_copies(copies, options, outline.chunks)
                 .into_iter()
                 .for_each(|copy| writer.append(copier, copy));
         }
@@ -136,14 +136,15 @@ fn assign_blocks(ends: FxHashSet<End>, paired: bool) -> (Vec<Block>, FxHashMap<E
 }
 
 /// Copies of inputs come first, since they wait for nothing.
-fn merged_copies(copies: &[(Slot, Slot)], max_count: u32) -> Vec<Step> {
+fn merged_copies(copies: &[(Slot, Slot)], options: &Options, chunks: u32) -> Vec<Step> {
     let copy =
         |&(source, destination)| Step { op: Op::Copy, source, destination, count: 1, after: None };
     let mut steps: Vec<Step> = copies.iter().map(copy).collect();
     steps.sort_by_key(|step| step.source);
     steps.dedup_by(|next, run| {
         let next_in_run = (run.source.plus(run.count), run.destination.plus(run.count));
-        let joins = next_in_run == (next.source, next.destination) && run.count < max_count;
+        let joins = next_in_run == (next.source, next.destination)
+            && options.may_extend(run.count, [next.source, next.destination], chunks);
         run.count += u32::from(joins);
         joins
     });

@@ -1,6 +1,6 @@
 //! Turns a [`Schedule`] into a [`Program`]. The passes, in order:
 //!
-//! 1. `pipeline` cuts the steps into pipeline stages, and gives each pair of ranks its lanes.
+//! 1. `pipeline` cuts the steps into phases, and gives each pair of ranks its lanes.
 //! 2. `place` gives every value a slot in the input, the output or scratch.
 //! 3. `merge` puts all transfers in one order, and joins neighbouring chunks into messages.
 //! 4. `emit` chooses the blocks, and each rank's order of sending and receiving.
@@ -15,7 +15,6 @@
 mod emit;
 mod fuse;
 mod implied;
-mod memory;
 mod merge;
 mod pipeline;
 mod place;
@@ -24,10 +23,13 @@ mod unfolded;
 mod waits;
 
 use std::borrow::Cow;
+use std::fmt;
 
-use collsynth_model::{Layout, Program, Protocol, Rank, Schedule, Topology, Transfer};
+use collsynth_model::{
+    Buffer, Layout, Program, Protocol, Rank, Schedule, Slot, Topology, Transfer, format_size,
+};
 
-pub use pipeline::{Blocks, Pipeline, Stage, Traffic};
+pub use pipeline::{Blocks, Phase, Pipeline, Traffic};
 
 pub const MAX_BUFFER_CHUNKS: u64 = 1 << 20;
 
@@ -40,7 +42,7 @@ pub struct Options {
     pub tile_bytes: u32,
     /// Runs of steps that get blocks of their own, so that one run can start on the next tile
     /// while a later one still works on this tile.
-    pub stages: u32,
+    pub phases: u32,
     /// Whether a block both sends and receives. That halves the blocks and lets steps fuse.
     pub paired: bool,
     /// The blocks that carry the traffic of the busiest pair of ranks. Others get their share.
@@ -51,6 +53,9 @@ pub struct Options {
     pub copy_blocks: u32,
     /// The most chunks in one message.
     pub max_count: u32,
+    /// Whether a step may span parts of the input or output. Such a program fits one numbering of
+    /// the ranks only.
+    pub joins_parts: bool,
 }
 
 impl Default for Options {
@@ -60,30 +65,50 @@ impl Default for Options {
 }
 
 impl Options {
-    pub fn of_layout(Layout { stages, paired, lanes, copy_blocks, max_count }: Layout) -> Self {
+    pub fn of_layout(Layout { phases, paired, lanes, copy_blocks, max_count }: Layout) -> Self {
         let (in_place, protocol, tile_bytes, split) = (false, Protocol::Simple, 128 << 10, 1);
         Self {
             in_place,
             either_placement: false,
             protocol,
             tile_bytes,
-            stages,
+            phases,
             paired,
             lanes,
             split,
             copy_blocks,
             max_count,
+            joins_parts: true,
         }
     }
 
     /// Whether an output may be the same memory as an input.
-    fn may_alias(&self) -> bool {
+    pub fn may_alias(&self) -> bool {
         self.in_place || self.either_placement
     }
 
+    /// Whether a step of `count` chunks may grow to take in this slot, the one after its last.
+    fn may_extend(&self, count: u32, slots: [Slot; 2], chunks: u32) -> bool {
+        let starts_part =
+            |slot: Slot| slot.buffer != Buffer::Scratch && slot.index.is_multiple_of(chunks);
+        count < self.max_count && (self.joins_parts || !slots.into_iter().any(starts_part))
+    }
+
     pub fn layout(&self) -> Layout {
-        let Self { stages, paired, lanes, copy_blocks, max_count, .. } = *self;
-        Layout { stages, paired, lanes, copy_blocks, max_count }
+        let Self { phases, paired, lanes, copy_blocks, max_count, .. } = *self;
+        Layout { phases, paired, lanes, copy_blocks, max_count }
+    }
+}
+
+impl fmt::Display for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { phases, lanes, split, max_count, .. } = self;
+        let (protocol, tile) = (self.protocol.name(), format_size(self.tile_bytes.into()));
+        let paired = if self.paired { ", paired" } else { "" };
+        write!(
+            f,
+            "{protocol}, tile {tile}, phases {phases}, lanes {lanes}, split {split}, message {max_count}{paired}"
+        )
     }
 }
 
@@ -111,9 +136,9 @@ pub fn compile(
 ) -> Result<Program, CompileError> {
     let schedule = &*split(schedule, options.split);
     check(schedule, topology)?;
-    let pipeline = Traffic::of(schedule, topology).pipeline(options.stages);
+    let pipeline = Traffic::of(schedule, topology).pipeline(options.phases);
     let placed = place::place(schedule, topology, options)?;
-    let messages = merge::merge(placed.moves, &pipeline, options);
+    let messages = merge::merge(placed.moves, &pipeline, options, schedule.chunks);
     let mut program = Program {
         collective: schedule.collective.clone(),
         chunks: schedule.chunks,

@@ -12,12 +12,18 @@ use crate::place::Move;
 const STEP_LENGTH: usize = 1 << 30;
 
 /// Returns the messages in the order that every block follows.
-pub fn merge(mut moves: Vec<Move>, pipeline: &Pipeline, options: &Options) -> Vec<Move> {
+pub fn merge(
+    mut moves: Vec<Move>,
+    pipeline: &Pipeline,
+    options: &Options,
+    chunks: u32,
+) -> Vec<Move> {
     let continues = |run: &Move, count: u32, next: &Move| {
         (run.step, run.connection(), run.arrival) == (next.step, next.connection(), next.arrival)
             && (run.source.plus(count), run.destination.plus(count))
                 == (next.source, next.destination)
-            && count < options.max_count
+            && options.may_extend(count, [next.source, next.destination], chunks)
+            && next.operand.is_none_or(|operand| options.may_extend(count, [operand; 2], chunks))
     };
 
     moves.sort_unstable_by_key(|m| (m.step, m.from, m.to, m.source));

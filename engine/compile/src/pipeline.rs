@@ -1,9 +1,9 @@
 //! Decides which thread blocks carry the traffic between each pair of ranks.
 //!
 //! A block that sends early in a tile and again at its end cannot start the next tile until this
-//! one has gone all the way round. So the steps are cut into *stages*, each with blocks of its own.
+//! one has gone all the way round. So the steps are cut into *phases*, each with blocks of its own.
 //! And one block cannot fill a fast link, so a pair gets *lanes* in proportion to what it carries.
-//! Each lane of each stage is a channel.
+//! Each lane of each phase is a channel.
 
 use std::ops::Range;
 
@@ -27,14 +27,15 @@ pub struct Traffic {
     ranks: usize,
     batches: Vec<Batch>,
     /// The steps that have transfers.
-    steps: Vec<Round>,
+    steps: Vec<StepLoad>,
 }
 
-struct Round {
+struct StepLoad {
     batches: Range<usize>,
     /// The time of its busiest resource.
     duration: f64,
-    crosses_network: bool,
+    /// The kind and latency of its slowest route.
+    slowest_route: (LinkKind, f64),
     /// The sums into one chunk that wait for another.
     queued_sums: u32,
 }
@@ -50,14 +51,14 @@ impl Traffic {
         let mut batches: Vec<_> = chunks.into_iter().map(batch).collect();
         batches.sort_unstable();
         let queued_sums = queued_sums(schedule);
-        let mut steps: Vec<Round> = Vec::new();
+        let mut steps: Vec<StepLoad> = Vec::new();
         let mut loads = FxHashMap::<_, f64>::default();
         for step in batches.chunk_by(|a, b| a.step == b.step) {
             let start = steps.last().map_or(0, |before| before.batches.end);
-            let mut round = Round {
+            let mut load = StepLoad {
                 batches: start..start + step.len(),
                 duration: 0.0,
-                crosses_network: false,
+                slowest_route: (LinkKind::Nvlink, 0.0),
                 queued_sums: queued_sums.get(&step[0].step).copied().unwrap_or(0),
             };
             for (batch, route) in
@@ -67,10 +68,12 @@ impl Traffic {
                     *loads.entry(used).or_default() +=
                         f64::from(batch.chunks) * share / topology.bandwidth(used);
                 }
-                round.crosses_network |= route.kind == LinkKind::Network;
+                if (route.kind, route.latency_us) > load.slowest_route {
+                    load.slowest_route = (route.kind, route.latency_us);
+                }
             }
-            round.duration = loads.drain().map(|(_, load)| load).fold(0.0, f64::max);
-            steps.push(round);
+            load.duration = loads.drain().map(|(_, busy)| busy).fold(0.0, f64::max);
+            steps.push(load);
         }
         Self { ranks: topology.gpus(), batches, steps }
     }
@@ -80,7 +83,7 @@ impl Traffic {
         self.batches == other.batches
     }
 
-    /// The steps that have transfers. More stages than this change nothing.
+    /// The steps that have transfers. More phases than this change nothing.
     pub fn steps(&self) -> u32 {
         self.steps.len() as u32
     }
@@ -98,42 +101,41 @@ impl Traffic {
         loads.into_iter().fold(0.0, f64::max)
     }
 
-    /// Cuts the steps into at most `count` stages of about equal duration.
+    /// Cuts the steps into at most `count` phases of about equal duration.
     pub fn pipeline(&self, count: u32) -> Pipeline {
-        let mut stages: Vec<Stage> = Vec::new();
+        let mut phases: Vec<Phase> = Vec::new();
         let mut connections: Vec<FxHashMap<(Rank, Rank), u32>> = Vec::new();
-        let mut remaining: f64 = self.steps.iter().map(|round| round.duration).sum();
+        let mut remaining: f64 = self.steps.iter().map(|load| load.duration).sum();
         let mut room = f64::NEG_INFINITY;
-        for (index, round) in self.steps.iter().enumerate() {
-            let Round { batches, duration, crosses_network, queued_sums } = round;
+        for (index, load) in self.steps.iter().enumerate() {
+            let StepLoad { batches, duration, slowest_route, queued_sums } = load;
             let batches = &self.batches[batches.clone()];
-            let stages_left = count.max(1) as usize - stages.len();
-            let one_each = self.steps.len() - index <= stages_left;
-            if stages_left > 0 && (one_each || room < duration / 2.0) {
-                stages.push(Stage { first_step: batches[0].step, ..Stage::default() });
+            let phases_left = count.max(1) as usize - phases.len();
+            let one_each = self.steps.len() - index <= phases_left;
+            if phases_left > 0 && (one_each || room < duration / 2.0) {
+                phases.push(Phase { first_step: batches[0].step, ..Phase::default() });
                 connections.push(FxHashMap::default());
-                room = remaining / stages_left as f64;
+                room = remaining / phases_left as f64;
             }
             room -= duration;
             remaining -= duration;
-            let last = stages.len() - 1;
-            stages[last].steps += 1;
-            stages[last].duration += duration;
-            stages[last].queued_sums += queued_sums;
-            stages[last].network_steps += u32::from(*crosses_network);
-            stages[last].critical_chunks +=
+            let last = phases.len() - 1;
+            phases[last].duration += duration;
+            phases[last].queued_sums += queued_sums;
+            phases[last].slowest_routes.push(*slowest_route);
+            phases[last].critical_chunks +=
                 batches.iter().map(|batch| batch.chunks).max().unwrap_or(0);
             for batch in batches {
                 *connections[last].entry((batch.from, batch.to)).or_default() += batch.chunks;
             }
         }
-        for (stage, connections) in stages.iter_mut().zip(connections) {
-            stage.most_chunks = connections.values().copied().max().unwrap_or(0);
-            stage.connections = connections.into_iter().collect();
-            stage.connections.sort_unstable();
+        for (phase, connections) in phases.iter_mut().zip(connections) {
+            phase.most_chunks = connections.values().copied().max().unwrap_or(0);
+            phase.connections = connections.into_iter().collect();
+            phase.connections.sort_unstable();
         }
-        let most_chunks = stages.iter().map(|stage| stage.most_chunks).max().unwrap_or(1);
-        Pipeline { ranks: self.ranks, stages, most_chunks }
+        let most_chunks = phases.iter().map(|phase| phase.most_chunks).max().unwrap_or(1);
+        Pipeline { ranks: self.ranks, phases, most_chunks }
     }
 }
 
@@ -151,12 +153,12 @@ fn queued_sums(schedule: &Schedule) -> FxHashMap<u32, u32> {
 }
 
 #[derive(Default)]
-pub struct Stage {
+pub struct Phase {
     first_step: u32,
     /// (sender, receiver) and its chunks, sorted.
     connections: Vec<((Rank, Rank), u32)>,
-    pub steps: u32,
-    pub network_steps: u32,
+    /// For each of its steps, the kind and latency of the slowest route.
+    pub slowest_routes: Vec<(LinkKind, f64)>,
     /// The chunks of its busiest pair.
     pub most_chunks: u32,
     /// The largest batch of each step, added up.
@@ -169,8 +171,8 @@ pub struct Stage {
 
 pub struct Pipeline {
     ranks: usize,
-    pub stages: Vec<Stage>,
-    /// The chunks of the busiest pair of any stage.
+    pub phases: Vec<Phase>,
+    /// The chunks of the busiest pair of any phase.
     pub most_chunks: u32,
 }
 
@@ -195,16 +197,16 @@ impl Pipeline {
 
     /// Whether each rank only passes data from one peer on to one other, as in a ring.
     pub fn is_relay(&self) -> bool {
-        matches!(&self.stages[..], [only] if only.steps > 1 && self.blocks(1).paired == 1)
+        matches!(&self.phases[..], [only] if only.slowest_routes.len() > 1 && self.blocks(1).paired == 1)
     }
 
     pub fn blocks(&self, widest: u32) -> Blocks {
         let width = widest as usize;
         let mut totals = vec![(0, 0); self.ranks];
-        for stage in &self.stages {
+        for phase in &self.phases {
             // Per rank and lane, the connections that leave and that enter.
             let mut ends = vec![(0, 0); self.ranks * width];
-            for &((from, to), chunks) in &stage.connections {
+            for &((from, to), chunks) in &phase.connections {
                 for lane in 0..self.lanes(chunks, widest) as usize {
                     ends[from * width + lane].0 += 1;
                     ends[to * width + lane].1 += 1;
@@ -223,10 +225,10 @@ impl Pipeline {
 
     /// The channels that a pair may use in a step.
     pub(crate) fn channels(&self, step: u32, pair: (Rank, Rank), widest: u32) -> Range<u32> {
-        let index = self.stages.partition_point(|stage| stage.first_step <= step) - 1;
+        let index = self.phases.partition_point(|phase| phase.first_step <= step) - 1;
         let first =
-            self.stages[..index].iter().map(|stage| self.lanes(stage.most_chunks, widest)).sum();
-        let connections = &self.stages[index].connections;
+            self.phases[..index].iter().map(|phase| self.lanes(phase.most_chunks, widest)).sum();
+        let connections = &self.phases[index].connections;
         let (_, chunks) = connections[connections.partition_point(|&(other, _)| other < pair)];
         first..first + self.lanes(chunks, widest)
     }

@@ -7,8 +7,8 @@
 use collsynth_model::{Arrival, Buffer, Rank, Schedule, Slot, Topology, Transfer};
 use rustc_hash::FxHashMap;
 
-use crate::memory::Memory;
 use crate::{CompileError, Options};
+use collsynth_model::Memory;
 
 /// Scratch grows to this many times the buffer before slots are reused. Reuse costs waits.
 const SCRATCH_BEFORE_REUSE: usize = 2;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use collsynth_model::{Block, Buffer, Op, Slot, Step, StepRef};
 
 use crate::fuse;
-use crate::memory::Memory;
+use collsynth_model::Memory;
 
 /// The steps that have touched one chunk of memory since it was last written, and that write.
 #[derive(Clone, Default)]

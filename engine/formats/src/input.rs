@@ -7,6 +7,8 @@ use std::path::Path;
 
 use collsynth_model::format_size;
 
+use crate::error::{Error, Result};
+
 /// The limit for a plan, a program or a profile.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
 
@@ -31,4 +33,30 @@ pub fn read_text(path: impl AsRef<Path>, limit: u64) -> io::Result<String> {
 
 pub fn text(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// The limit for a topology or a sketch.
+const MAX_MIB: usize = 16;
+
+/// The text of a topology or a sketch.
+pub fn read_description(path: &str) -> io::Result<String> {
+    read_text(path, (MAX_MIB << 20) as u64)
+}
+
+/// With no byte order mark, and one kind of line end.
+pub fn plain(text: &str) -> Result<String> {
+    if text.len() > MAX_MIB << 20 {
+        return Err(Error::new(format!(
+            "the file is larger than {MAX_MIB} MiB, the limit for a topology"
+        )));
+    }
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// The part from `start` to the last `closer`, without the prompts and titles around it. Its
+/// lines keep their numbers.
+pub fn without_surroundings(text: &str, start: usize, closer: &str) -> String {
+    let (before, rest) = text.split_at(start);
+    let end = rest.rfind(closer).map_or(rest.len(), |at| at + closer.len());
+    "\n".repeat(before.matches('\n').count()) + &rest[..end]
 }

@@ -4,13 +4,16 @@
 //! Internal to collsynth: this interface may change in any release.
 
 mod collective;
+pub mod graph;
 mod key;
 mod mark;
+mod memory;
 mod plan;
 mod program;
 mod request;
 mod route;
 mod schedule;
+mod score;
 mod size;
 mod sketch;
 mod text;
@@ -20,11 +23,13 @@ mod wiring;
 pub use collective::{Collective, CollectiveError, Contributors, Custom, CustomOutput, Kind};
 pub use key::*;
 pub use mark::mix;
+pub use memory::Memory;
 pub use plan::{Layout, Plan};
 pub use program::{Block, Buffer, Op, Program, Protocol, RankProgram, Slot, Step, StepRef};
-pub use request::{Request, RequestError, Runtime, RuntimeLimits};
+pub use request::{Request, RequestError, Runtime};
 pub use route::{Resource, Route};
 pub use schedule::{Arrival, Schedule, Transfer};
+pub use score::{Score, Standing};
 pub use size::{SizeError, format_size, parse_size};
 pub use sketch::{Crossings, Policy, Sketch};
 pub use text::printable;

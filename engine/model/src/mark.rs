@@ -6,7 +6,7 @@
 use crate::{Plan, Rank, Schedule, Topology};
 
 /// How many hops away a rank's colour still shows.
-const ROUNDS: usize = 4;
+const REACH: usize = 4;
 
 impl Plan {
     /// One for the program, and one for how it was made from its schedule, if it has one. Renumbering
@@ -27,8 +27,8 @@ impl Plan {
 
         let mut marks = vec![mix(form, self.program_mark(colours.clone()))];
         if let Some(schedule) = &self.schedule {
-            let crate::Layout { stages, paired, lanes, copy_blocks, .. } = self.layout;
-            let layout = ordered([stages, paired.into(), lanes, copy_blocks].map(u64::from));
+            let crate::Layout { phases, paired, lanes, copy_blocks, .. } = self.layout;
+            let layout = ordered([phases, paired.into(), lanes, copy_blocks].map(u64::from));
             marks.push(ordered([form, layout, schedule_mark(schedule, topology, colours)]));
         }
         marks
@@ -47,7 +47,7 @@ impl Plan {
             (rank, block, mix(link, ordered(steps)))
         });
         let blocks: Vec<_> = blocks.collect();
-        for _ in 0..ROUNDS {
+        for _ in 0..REACH {
             let old = colours.clone();
             let of = |peer: Option<Rank>| peer.map_or(0, |peer| old[peer]);
             for &(rank, block, work) in &blocks {
@@ -61,7 +61,7 @@ impl Plan {
 fn schedule_mark(schedule: &Schedule, topology: &Topology, mut colours: Vec<u64>) -> u64 {
     let last_chunk = schedule.transfers.iter().map(|transfer| transfer.chunk).max().unwrap_or(0);
     let mut chunks = vec![0; last_chunk as usize + 1];
-    for _ in 0..ROUNDS {
+    for _ in 0..REACH {
         let (old, old_chunks) = (colours.clone(), chunks.clone());
         for transfer in &schedule.transfers {
             let (from, to, chunk) = (transfer.from, transfer.to, transfer.chunk as usize);

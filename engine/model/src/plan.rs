@@ -1,6 +1,6 @@
 //! The answer to a request.
 
-use crate::{Program, Request, Schedule};
+use crate::{Program, Request, Schedule, Score};
 
 /// A plan must be predicted to beat NCCL by this factor to be worth running in its place. A smaller
 /// gain lies within the usual error of the predictions.
@@ -18,6 +18,7 @@ pub struct Plan {
     /// The method that found it.
     pub method: String,
     pub predicted_us: f64,
+    pub score: Score,
     /// No plan is faster than this at the same link rates.
     pub bound_us: f64,
     /// What sets the bound, as a phrase: "the links into rank 3".
@@ -29,7 +30,7 @@ pub struct Plan {
 /// The compiler's options that a program does not show. Its `Options` explain them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
-    pub stages: u32,
+    pub phases: u32,
     pub paired: bool,
     pub lanes: u32,
     pub copy_blocks: u32,
@@ -38,7 +39,7 @@ pub struct Layout {
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { stages: 1, paired: false, lanes: 1, copy_blocks: 1, max_count: 64 }
+        Self { phases: 1, paired: false, lanes: 1, copy_blocks: 1, max_count: 64 }
     }
 }
 
@@ -46,15 +47,7 @@ impl Plan {
     /// Whether it only stands in until the method that its request names has a plan, or until there
     /// is one that its runtime runs.
     pub fn is_stand_in(&self) -> bool {
-        self.request.method.as_ref().is_some_and(|named| *named != self.method)
-            || !self.runs_for(&self.request)
-    }
-
-    /// Whether the request's runtime takes it for that request's calls.
-    pub fn runs_for(&self, request: &Request) -> bool {
-        let fits = |most: u32| most.is_multiple_of(self.program.chunks);
-        !request.runtime.reads_xml()
-            || self.program.divides(request.size) && request.fewer_chunks.is_none_or(fits)
+        self.request.takes_as_stand_in(&self.method, &self.program)
     }
 
     /// Whether NCCL is predicted to be as good, so that the answer is "use NCCL".

@@ -157,6 +157,15 @@ impl Protocol {
         }
     }
 
+    /// The share of the bytes on a link that are data and not flags.
+    pub fn payload(self) -> f64 {
+        match self {
+            Protocol::Simple => 1.0,
+            Protocol::Ll => 0.5,
+            Protocol::Ll128 => 120.0 / 128.0,
+        }
+    }
+
     /// The messages that a connection holds before its sender must wait, as in MSCCL.
     pub fn fifo_depth(self) -> usize {
         match self {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Collective, Kind, Sketch, Topology, TopologyError, format_size};
+use crate::{Collective, Kind, Program, Sketch, Topology, TopologyError, format_size};
 
 const MAX_SIZE: u64 = 1 << 40;
 
@@ -16,14 +16,6 @@ pub enum Runtime {
     Msccl,
     Azure,
     Rccl,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RuntimeLimits {
-    pub blocks_per_rank: usize,
-    pub steps_per_block: usize,
-    pub channels: u32,
-    pub chunks_per_step: u32,
 }
 
 impl Runtime {
@@ -41,25 +33,9 @@ impl Runtime {
         }
     }
 
-    /// For the three MSCCL runtimes these are the constants of their XML loaders.
-    pub fn limits(self) -> RuntimeLimits {
-        let (blocks_per_rank, steps_per_block, channels, chunks_per_step) = match self {
-            Runtime::Agent => (64, usize::MAX, u32::MAX, u32::MAX),
-            Runtime::Msccl => (216, 256, 32, 71),
-            Runtime::Azure => (1024, 64, 32, 71),
-            Runtime::Rccl => (64, 64, 128, 71),
-        };
-        RuntimeLimits { blocks_per_rank, steps_per_block, channels, chunks_per_step }
-    }
-
     /// These choose their own tiles, and may send a step of several chunks as several messages.
     pub fn reads_xml(self) -> bool {
         Runtime::XML.contains(&self)
-    }
-
-    /// No XML runtime sizes the chunks of a gather or a scatter rightly.
-    pub fn runs(self, kind: Kind) -> bool {
-        !(self.reads_xml() && matches!(kind, Kind::Gather | Kind::Scatter))
     }
 }
 
@@ -159,6 +135,18 @@ impl Request {
         self.runtime
             .reads_xml()
             .then(|| twos_in(counts | u64::from(self.fewer_chunks.unwrap_or(0))))
+    }
+
+    /// Whether its runtime would run the program for its calls.
+    pub fn runs(&self, program: &Program) -> bool {
+        let fits = |most: u32| most.is_multiple_of(program.chunks);
+        !self.runtime.reads_xml()
+            || program.divides(self.size) && self.fewer_chunks.is_none_or(fits)
+    }
+
+    /// See [`crate::Plan::is_stand_in`].
+    pub fn takes_as_stand_in(&self, method: &str, program: &Program) -> bool {
+        self.method.as_ref().is_some_and(|named| named != method) || !self.runs(program)
     }
 }
 

@@ -51,6 +51,9 @@ impl Crossings {
 }
 
 impl Sketch {
+    /// The method of the plans that obey a sketch without a solver.
+    pub const GREEDY_METHOD: &str = "sketch-greedy";
+
     /// One that rules out nothing but a detour through a third node.
     pub fn open(nodes: usize) -> Self {
         Self {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use crate::graph;
 use crate::route::{Resource, Route, Router, RoutesFrom};
 use crate::{Generation, Rank, SwitchKind, TopologyError, Vertex, Wiring};
 
@@ -96,17 +97,10 @@ impl Topology {
     }
 
     fn hops(&self, start: Rank, joined: impl Fn(Rank, Rank) -> bool) -> Vec<Option<u32>> {
-        let mut hops = vec![None; self.gpus()];
-        hops[start] = Some(0);
-        let mut unreached: Vec<Rank> = (0..self.gpus()).filter(|&rank| rank != start).collect();
-        let mut queue = std::collections::VecDeque::from([(start, 0)]);
-        while let Some((near, distance)) = queue.pop_front() {
-            for far in unreached.extract_if(.., |&mut far| joined(near, far)) {
-                hops[far] = Some(distance + 1);
-                queue.push_back((far, distance + 1));
-            }
-        }
-        hops
+        let (gpus, joined) = (self.gpus(), &joined);
+        let hops =
+            graph::hops(gpus, [start], |near| (0..gpus).filter(move |&far| joined(near, far)));
+        hops.into_iter().map(|hops| (hops != graph::UNREACHED).then_some(hops.into())).collect()
     }
 
     /// Fails unless every GPU can reach every other, through others if need be.

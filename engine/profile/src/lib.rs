@@ -7,6 +7,7 @@ mod call;
 mod communicator;
 mod disagreement;
 mod finish;
+mod forecast;
 mod links;
 mod matrix;
 mod member;
@@ -15,6 +16,7 @@ mod read;
 mod timing;
 mod workload;
 
+pub use forecast::{Forecast, Quote, forecast};
 pub use links::{LinkLoad, link_loads, weakened};
 pub use profile::Profile;
 pub use read::ReadError;

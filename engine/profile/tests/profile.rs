@@ -65,14 +65,13 @@ fn a_matrix_without_init_lines_is_an_estimate_and_loads_the_links_on_its_way() {
     let workload =
         workload(&[(0..4).map(|rank| call(rank, "AllGather", 250, 0)).collect::<String>()]);
     assert!(workload.matrices[0].estimate && workload.needs[0].ranks.is_none());
-    let loads =
-        link_loads(&workload.matrices[0], &collsynth_formats::topology::named("line:4").unwrap());
+    let loads = link_loads(&workload.matrices[0], &collsynth_topology::named("line:4").unwrap());
     assert_eq!(loads.iter().map(|load| load.bytes).collect_vec(), [3000; 6]);
 }
 
 #[test]
 fn rings_that_the_input_lacks_are_searched_on_the_topology() {
-    let topology = collsynth_formats::topology::named("mesh:2x2").unwrap();
+    let topology = collsynth_topology::named("mesh:2x2").unwrap();
     let mut profile = Profile::default();
     let log: String = (0..4).map(|rank| call(rank, "AllGather", 250, 0)).collect();
     profile.read(log.as_bytes()).unwrap();

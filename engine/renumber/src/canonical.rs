@@ -5,13 +5,23 @@
 //! colours mean that a symmetry swaps the vertices, as on real machines, the choice does not matter.
 //! Elsewhere two copies may get different numberings, which costs a synthesis and is never wrong.
 
-use collsynth_model::{Link, Rank, SharedCap, Topology, Wiring, mix};
+use collsynth_model::{Collective, Link, Rank, Request, SharedCap, Topology, Wiring, mix};
 use itertools::Itertools;
 
 pub struct Canonical {
     pub topology: Topology,
     /// For each of its ranks, the rank that it had.
     pub original: Vec<Rank>,
+}
+
+/// The request in the canonical numbering, and for each of its ranks the rank that it had. `None`
+/// with a sketch, which names GPUs by their numbers.
+pub fn canonical_request(request: &Request) -> Option<(Request, Vec<Rank>)> {
+    let (kind, gpus) = (request.collective.kind(), request.topology.gpus());
+    let collective = Collective::new(kind, gpus, 0).ok().filter(|_| request.sketch.is_none())?;
+    let root = kind.has_root().then(|| request.collective.root());
+    let Canonical { topology, original } = canonical(&request.topology, root);
+    Some((Request { topology, collective, ..request.clone() }, original))
 }
 
 /// A `root` becomes rank 0. The GPUs of a node get consecutive ranks.

@@ -5,5 +5,5 @@
 mod canonical;
 mod plan;
 
-pub use canonical::{Canonical, canonical};
-pub use plan::{RenumberError, renumbered, repriced_us};
+pub use canonical::{Canonical, canonical, canonical_request};
+pub use plan::{RenumberError, permuted_program, permuted_schedule, renumbered};

@@ -1,10 +1,12 @@
 //! A plan for other rank numbers. Ranks own parts of the buffers, so chunks that were neighbours
-//! may be so no longer: the schedule is permuted, and compiled again.
+//! may be so no longer. If a step spans such parts, the schedule is compiled again.
 
 use collsynth_compile::{CompileError, Options, compile};
-use collsynth_model::{Collective, Kind, Plan, Program, Rank, Request, Schedule, Transfer};
-use collsynth_simulate::{SimulateError, simulate};
-use collsynth_verify::{Fault, Verified, verify};
+use collsynth_model::{
+    Buffer, Collective, Kind, Plan, Program, Rank, Request, Schedule, Slot, Transfer,
+};
+use collsynth_target::{TargetError, reprice, target_of};
+use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
 
 #[derive(Debug, thiserror::Error)]
@@ -16,15 +18,7 @@ pub enum RenumberError {
     #[error(transparent)]
     Compile(#[from] CompileError),
     #[error(transparent)]
-    Simulate(#[from] SimulateError),
-    #[error("the program is wrong: {0}")]
-    Wrong(Fault),
-}
-
-impl From<Fault> for RenumberError {
-    fn from(cause: Fault) -> Self {
-        Self::Wrong(cause)
-    }
+    Target(#[from] TargetError),
 }
 
 /// The plan with rank `r` called `new_rank[r]`.
@@ -33,33 +27,76 @@ pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, Renum
     if !new_rank.iter().copied().sorted().eq(0..old.ranks()) {
         return Err(RenumberError::Ranks(old.ranks()));
     }
+    let plan = verify(plan).map_err(TargetError::from)?;
     if new_rank.is_sorted() {
-        return Ok(verify(plan)?);
+        return Ok(plan);
     }
-    let schedule = plan.schedule.as_ref().filter(|_| Kind::STANDARD.contains(&old.kind()));
-    let schedule = schedule.ok_or(RenumberError::Fixed)?;
-    collsynth_compile::check(schedule, &plan.request.topology)?;
-    let schedule = permuted(schedule, new_rank);
+    let plan = plan.into_inner();
+    if !Kind::STANDARD.contains(&plan.request.collective.kind()) {
+        return Err(RenumberError::Fixed);
+    }
+    plan.schedule.iter().try_for_each(|it| collsynth_compile::check(it, &plan.request.topology))?;
+    let schedule = plan.schedule.as_ref().map(|schedule| permuted_schedule(schedule, new_rank));
     let topology = plan.request.topology.renumbered(new_rank);
-    let Program { in_place, protocol, tile_bytes, chunks, .. } = plan.program;
-    let split = (chunks / schedule.chunks).max(1);
-    let options =
-        Options { in_place, protocol, tile_bytes, split, ..Options::of_layout(plan.layout) };
-    let program = compile(&schedule, &topology, &options)?;
+    let mut program = match permuted_program(&plan.program, new_rank) {
+        Some(program) => program,
+        None => {
+            let schedule = schedule.as_ref().ok_or(RenumberError::Fixed)?;
+            let Program { in_place, protocol, tile_bytes, chunks, .. } = plan.program;
+            let (split, layout) =
+                ((chunks / schedule.chunks).max(1), Options::of_layout(plan.layout));
+            compile(
+                schedule,
+                &topology,
+                &Options { in_place, protocol, tile_bytes, split, ..layout },
+            )?
+        }
+    };
     // A sketch names GPUs by their old numbers.
-    let collective = schedule.collective.clone();
+    let collective = program.collective.clone();
     let request = Request { topology, collective, sketch: None, ..plan.request };
-    let plan = Plan { request, program, schedule: Some(schedule), ..plan };
-    Ok(verify(Plan { predicted_us: repriced_us(&plan)?, ..plan })?)
+    target_of(request.runtime).fit(&mut program, &request)?;
+    Ok(verify(reprice(Plan { request, program, schedule, ..plan })?).map_err(TargetError::from)?)
 }
 
-/// What this version's simulator predicts for the plan on its runtime.
-pub fn repriced_us(plan: &Plan) -> Result<f64, RenumberError> {
-    let Request { topology, size, runtime, .. } = &plan.request;
-    Ok(simulate(&plan.program, topology, *size, *runtime)?.time_us)
+/// The very same steps, for a right program of a standard collective. `None` if one of them spans
+/// parts that are no longer neighbours.
+pub fn permuted_program(program: &Program, new_rank: &[Rank]) -> Option<Program> {
+    let (collective, chunks) = (&program.collective, program.chunks);
+    let moved = |slot: Slot, count: u32| {
+        let parts = match slot.buffer {
+            Buffer::Input => collective.input_parts(),
+            Buffer::Output => collective.output_parts(),
+            Buffer::Scratch => 1,
+        };
+        if parts == 1 {
+            return Some(slot);
+        }
+        let (first, last) = (slot.index / chunks, (slot.index + count - 1) / chunks);
+        let new_parts = new_rank.get(first as usize..=last as usize)?;
+        let index = new_parts[0] as u32 * chunks + slot.index % chunks;
+        new_parts.windows(2).all(|pair| pair[0] + 1 == pair[1]).then_some(Slot { index, ..slot })
+    };
+    let mut new = Program { collective: permuted(collective, new_rank), ..program.clone() };
+    for (rank, &place) in program.ranks.iter().zip(new_rank) {
+        new.ranks[place].clone_from(rank);
+        for block in &mut new.ranks[place].blocks {
+            block.send_to = block.send_to.map(|peer| new_rank[peer]);
+            block.receive_from = block.receive_from.map(|peer| new_rank[peer]);
+            for step in &mut block.steps {
+                if step.op.reads_source() {
+                    step.source = moved(step.source, step.count)?;
+                }
+                if step.op.writes_destination() {
+                    step.destination = moved(step.destination, step.count)?;
+                }
+            }
+        }
+    }
+    Some(new)
 }
 
-fn permuted(schedule: &Schedule, new_rank: &[Rank]) -> Schedule {
+pub fn permuted_schedule(schedule: &Schedule, new_rank: &[Rank]) -> Schedule {
     let Schedule { collective, chunks, transfers } = schedule;
     let ranks = collective.ranks();
     let new_address = |address: usize| match collective.kind() {
@@ -74,10 +111,11 @@ fn permuted(schedule: &Schedule, new_rank: &[Rank]) -> Schedule {
             + transfer.chunk % chunks,
         ..transfer
     });
-    let collective = Collective::new(collective.kind(), ranks, new_rank[collective.root()]);
-    Schedule {
-        collective: collective.expect("only its root has changed"),
-        chunks: *chunks,
-        transfers: transfers.collect(),
-    }
+    let collective = permuted(collective, new_rank);
+    Schedule { collective, chunks: *chunks, transfers: transfers.collect() }
+}
+
+fn permuted(collective: &Collective, new_rank: &[Rank]) -> Collective {
+    Collective::new(collective.kind(), collective.ranks(), new_rank[collective.root()])
+        .expect("only its root has changed")
 }

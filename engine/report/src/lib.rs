@@ -2,12 +2,13 @@
 //!
 //! Internal to collsynth: this interface may change in any release.
 
-mod map;
+mod drawing;
 mod page;
 mod plot;
 mod timeline;
 mod workload;
 
+pub use drawing::{draw, link_kind_name};
 pub use page::ProgramPage;
 pub use plot::{Axis, Plot, Point, Scale, Series, Style};
 pub use workload::{Section, workload_html};

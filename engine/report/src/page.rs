@@ -4,13 +4,15 @@ use askama::Template;
 use collsynth_model::{Program, Runtime, Topology, format_size};
 use collsynth_simulate::{SimulateError, Timeline, timeline};
 
-use crate::map::Map;
+use crate::drawing::draw_with;
 use crate::timeline::{RankRows, Rows, WIDTH};
 use crate::{Axis, Plot, Scale, Series, Style};
 
 /// The table lists this many resources, and a plot shows the rest.
 const MOST_LISTED: usize = 12;
 const MOST_PLOTTED: usize = 500;
+/// A drawing with more links is a tangle.
+const MOST_DRAWN: usize = 1_100;
 const TICKS: u32 = 5;
 
 /// A page with the predicted load of each link and the predicted timeline of each thread block.
@@ -31,9 +33,7 @@ struct Page<'a> {
     about: &'a ProgramPage<'a>,
     size: String,
     timeline: Timeline,
-    map: Option<Map>,
-    /// Each drawn link's load, in the order of the map's arrows.
-    drawn: Vec<Load>,
+    map: Option<String>,
     busiest: Vec<Load>,
     load_plot: Option<String>,
     ranks: Vec<RankRows>,
@@ -64,10 +64,11 @@ impl Load {
 impl ProgramPage<'_> {
     pub fn to_html(&self) -> Result<String, SimulateError> {
         let &Self { program, topology, size, runtime, .. } = self;
+        let costs = collsynth_target::target_of(runtime).costs();
         // The first pass gives the scale, so that the second need not keep millions of spans.
-        let length_us = timeline(program, topology, size, runtime, |_| {})?.replayed_us;
+        let length_us = timeline(program, topology, size, costs, |_| {})?.replayed_us;
         let mut rows = Rows::new(program, length_us);
-        let timeline = timeline(program, topology, size, runtime, |span| rows.add(span))?;
+        let timeline = timeline(program, topology, size, costs, |span| rows.add(span))?;
 
         let percent =
             |resource: usize| 100.0 * timeline.busy_us[resource] / timeline.prediction.time_us;
@@ -78,12 +79,17 @@ impl ProgramPage<'_> {
         };
         let mut by_load: Vec<usize> = (0..topology.resources()).collect();
         by_load.sort_by(|&a, &b| percent(b).total_cmp(&percent(a)));
-        let map = Map::new(topology);
+        let links = topology.wiring().links.len();
+        let map = (links <= MOST_DRAWN).then(|| {
+            let title =
+                |it: &Load| format!("{}: {} GB/s, busy {:.1}%", it.name, it.bandwidth, it.percent);
+            let loads = Vec::from_iter((0..links).map(load).map(|it| (it.level(), title(&it))));
+            draw_with(topology, Some(&loads))
+        });
         let shares = (0..=TICKS).map(|tick| f64::from(tick) / f64::from(TICKS));
         let page = Page {
             about: self,
             size: format_size(size),
-            drawn: (0..map.as_ref().map_or(0, |map| map.arrows.len())).map(load).collect(),
             busiest: by_load.iter().copied().take(MOST_LISTED).map(load).collect(),
             load_plot: map.is_none().then(|| load_plot(by_load.iter().map(|&at| percent(at)))),
             map,

@@ -4,9 +4,9 @@
 mod ring;
 
 use collsynth_browser::Browser;
-use collsynth_formats::topology::{Options, named, named_with};
 use collsynth_model::{Kind, Protocol, Runtime, Topology};
 use collsynth_report::{Axis, Plot, Point, ProgramPage, Scale, Series, Style};
+use collsynth_topology::{Options, named, named_with};
 use roxmltree::{Document, Node, ParsingOptions};
 
 const MARKUP: &str = "</title><script>alert(\"&\")</script>";
@@ -73,7 +73,7 @@ fn a_page_shows_which_links_are_full_and_what_each_block_does() {
     let of_class = |tag, class| {
         all(&document, tag).iter().filter(|node| node.attribute("class") == Some(class)).count()
     };
-    assert_eq!((of_class("polyline", "full"), of_class("polyline", "idle")), (4, 8));
+    assert_eq!((of_class("path", "full"), of_class("path", "idle")), (4, 8));
     assert_eq!(of_class("rect", "forward"), 2 * of_class("rect", "send"));
     assert!(texts(&document, "text").contains(&"block 1 from 3 to 1"));
     assert!(html.contains("the first 16 of 2048 tiles"));
@@ -97,7 +97,10 @@ fn in_a_browser_the_page_stands_alone_and_opens_a_ranks_timeline() {
     let mut browser = Browser::start();
     browser.open_html(&page(&named("dgx-a100").unwrap(), 2));
     assert_eq!(browser.texts("h1"), [MARKUP]);
-    assert_eq!(browser.texts(".map circle + text"), ["0", "1", "2", "3", "4", "5", "6", "7"]);
+    assert_eq!(
+        browser.texts(".map text")[..8],
+        Vec::from_iter((0..8).map(|gpu| format!("GPU {gpu}")))
+    );
     assert_eq!(browser.texts("svg.rows").len(), 2);
     browser.click("details:last-of-type summary");
     assert_eq!(browser.texts("svg.rows").len(), 3);

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use collsynth_model::{Buffer, Op, Program, Rank, Slot, Step};
+use collsynth_model::{Buffer, Memory, Op, Program, Rank, Slot, Step};
 
 use crate::placement::{Placed, SimulateError, require};
 
-const MAX_SLOTS: u64 = 1 << 30;
+const MAX_SLOTS: usize = 1 << 30;
 
 pub(crate) struct Hops {
     /// For each rank, where its input, output and scratch lie in `slots`.
@@ -22,27 +22,17 @@ impl Hops {
         let mut buffers = Vec::with_capacity(program.ranks.len());
         let mut total = 0;
         for rank in 0..program.ranks.len() {
-            let length = |buffer| program.length(rank, buffer);
-            let (input_start, output_start, scratch_start) = if program.in_place {
-                let (input, output) = program.collective.in_place_starts(rank);
-                let chunks = u64::from(program.chunks);
-                (input as u64 * chunks, output as u64 * chunks, program.buffer_chunks())
-            } else {
-                (0, length(Buffer::Input), length(Buffer::Input) + length(Buffer::Output))
-            };
-            let range = |start: u64, buffer| {
-                (total + start) as usize..(total + start + length(buffer)) as usize
-            };
-            buffers.push([
-                range(input_start, Buffer::Input),
-                range(output_start, Buffer::Output),
-                range(scratch_start, Buffer::Scratch),
-            ]);
-            total += scratch_start + length(Buffer::Scratch);
+            let memory = Memory::of(&program.collective, program.chunks, program.in_place, rank);
+            let ranges = [Buffer::Input, Buffer::Output, Buffer::Scratch].map(|buffer| {
+                let start = total + memory.locate(Slot { buffer, index: 0 });
+                start..start + program.length(rank, buffer) as usize
+            });
+            total = ranges[Buffer::Scratch as usize].end;
+            buffers.push(ranges);
             require(total <= MAX_SLOTS, "it has too many chunks")?;
         }
         let in_flight = vec![VecDeque::new(); blocks];
-        Ok(Self { buffers, slots: vec![0; total as usize], in_flight })
+        Ok(Self { buffers, slots: vec![0; total], in_flight })
     }
 
     pub(crate) fn apply(

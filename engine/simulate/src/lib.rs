@@ -12,8 +12,8 @@ mod prediction;
 mod replay;
 
 pub use calibrate::{Measured, calibrate};
-pub use costs::{block_bandwidth, least_time_us, link_efficiency};
-pub use nccl::{NcclModel, NcclPrediction, nccl_ring_hops, predict_nccl};
+pub use costs::{CostTable, Costs, GpuCosts, least_time_us, link_efficiency};
+pub use nccl::{NCCL_COSTS, NcclModel, NcclPrediction, nccl_ring_hops, predict_nccl};
 pub use placement::SimulateError;
-pub use prediction::{Prediction, Timeline, simulate, timeline};
+pub use prediction::{Prediction, Timeline, replayed_tiles, simulate, timeline};
 pub use replay::Span;

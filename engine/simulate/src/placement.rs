@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use collsynth_model::{Block, Program, Rank, Resource, Step, Topology};
+use collsynth_model::{Block, Program, Rank, Resource, Step, Topology, mix};
 use rustc_hash::FxHashMap;
 
 use crate::costs::Costs;
@@ -46,6 +46,35 @@ pub(crate) struct Placed<'a> {
     pub(crate) chunks_sent: u64,
 }
 
+/// Sorts the ranks by hashes of what they, and those near them, send over which routes.
+fn in_order_of_work(program: &Program, topology: &Topology) -> Vec<Rank> {
+    let mut loads = vec![0; topology.resources()];
+    let sends = program.blocks().filter_map(|(from, block)| {
+        let to = block.send_to.filter(|&to| to < topology.gpus())?;
+        let steps = block.steps.iter().filter(|step| step.op.sends());
+        let (route, chunks) = (topology.route(from, to)?, steps.map(|step| u64::from(step.count)));
+        let chunks = chunks.sum();
+        route.uses.iter().for_each(|&(resource, _)| loads[resource] += chunks);
+        Some((from, to, mix(route.bandwidth.to_bits() ^ route.latency_us.to_bits(), chunks)))
+    });
+    let (sends, mut marks) = (Vec::from_iter(sends), vec![0u64; topology.gpus()]);
+    for &(from, to, _) in &sends {
+        let uses = topology.route(from, to).map_or(&[][..], |route| route.uses);
+        let shared = uses.iter().map(|&(resource, _)| mix(0, loads[resource]));
+        marks[from] = shared.fold(marks[from], u64::wrapping_add);
+    }
+    for _ in 0..2 {
+        let old = marks.clone();
+        for &(from, to, work) in &sends {
+            marks[from] = marks[from].wrapping_add(mix(work, old[to]));
+            marks[to] = marks[to].wrapping_add(mix(old[from], work));
+        }
+    }
+    let mut ranks = Vec::from_iter(0..marks.len());
+    ranks.sort_by_key(|&rank| marks[rank]);
+    ranks
+}
+
 /// The messages and chunks that pass one end of a connection in one tile.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Traffic {
@@ -72,7 +101,9 @@ impl<'a> Placement<'a> {
         let mut placement = Placement { blocks, uses: Vec::new(), resources: topology.resources() };
         let mut senders = Vec::new();
         let mut receivers = FxHashMap::default();
-        for (rank, program) in program.ranks.iter().enumerate() {
+        // The replay breaks ties by this order, so it must not hang on the ranks' numbers.
+        for rank in in_order_of_work(program, topology) {
+            let program = &program.ranks[rank];
             let first_of_rank = placement.blocks.len() as u32;
             for block in &program.blocks {
                 let index = placement.blocks.len() as u32;

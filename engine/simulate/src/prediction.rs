@@ -1,8 +1,8 @@
 //! The time of a whole program, from a replay of its first tiles.
 
-use collsynth_model::{Program, Runtime, Topology};
+use collsynth_model::{Program, Topology};
 
-use crate::costs::Costs;
+use crate::costs::{CostTable, Costs};
 use crate::placement::{Placement, SimulateError};
 use crate::replay::{Span, Tiles, replay};
 
@@ -35,14 +35,20 @@ pub struct Timeline {
     pub replayed_us: f64,
 }
 
+/// How many of a program's tiles are replayed.
+pub fn replayed_tiles(steps: usize, tiles: u64) -> usize {
+    let affordable = (STEP_BUDGET / steps.max(1)).clamp(LEAST_TILES, MOST_TILES);
+    tiles.clamp(1, affordable as u64) as usize
+}
+
 /// Predicts the time of `program` when a rank's longer buffer has `size` bytes.
 pub fn simulate(
     program: &Program,
     topology: &Topology,
     size: u64,
-    runtime: Runtime,
+    table: &'static CostTable,
 ) -> Result<Prediction, SimulateError> {
-    Ok(timeline(program, topology, size, runtime, |_| {})?.prediction)
+    Ok(timeline(program, topology, size, table, |_| {})?.prediction)
 }
 
 /// As [`simulate`], and tells `on_span` of every step that is replayed, in each block's order.
@@ -50,20 +56,18 @@ pub fn timeline(
     program: &Program,
     topology: &Topology,
     size: u64,
-    runtime: Runtime,
+    table: &'static CostTable,
     on_span: impl FnMut(Span),
 ) -> Result<Timeline, SimulateError> {
-    let costs = Costs::new(topology, program.protocol);
+    let costs = Costs::new(table, topology, program.protocol);
     let placement = Placement::new(program, topology, &costs)?;
     let chunk_bytes = size as f64 / program.buffer_chunks() as f64;
-    // MSCCL XML has no tile size: those runtimes cut chunks to fit their queues.
     let message_bytes =
-        runtime.reads_xml().then(|| f64::from(program.protocol.nccl_message_bytes()));
+        table.cuts_messages.then(|| f64::from(program.protocol.nccl_message_bytes()));
     let tile_bytes = message_bytes.unwrap_or(program.tile_bytes.into());
     let exact_tiles = chunk_bytes / tile_bytes;
     let all_tiles = (exact_tiles.ceil() as u64).max(1);
-    let affordable = (STEP_BUDGET / program.steps().max(1)).clamp(LEAST_TILES, MOST_TILES);
-    let count = all_tiles.min(affordable as u64) as usize;
+    let count = replayed_tiles(program.steps(), all_tiles);
     let last_bytes = tile_bytes.min(chunk_bytes - (count - 1) as f64 * tile_bytes);
     let tiles = Tiles { count, bytes: tile_bytes, last_bytes, message_bytes };
     let replayed = replay(program, &placement, &costs, &tiles, on_span)?;

@@ -1,18 +1,16 @@
 //! Plans that can run inside a job, under NCCL's API.
 //!
 //! Such a plan is out of place, and has `either_placement`, `keeps_input` and `same_sum_order`. Its
-//! blocks, FIFOs and scratch fit the job's [`Allowance`] at any size, and it is priced as it runs.
+//! blocks, FIFOs and scratch fit the job's room at any size, and it is priced as it runs.
 
-use collsynth_model::{Plan, Program, Protocol, Request, Runtime};
-use collsynth_simulate::simulate;
+use collsynth_model::Request;
+use collsynth_model::{Plan, Program, Protocol};
+use collsynth_target::{Pricing, Target, in_job};
 use collsynth_verify::{Verified, verify};
 
-use crate::allowance::Allowance;
-use crate::candidate::{Candidate, Goal};
-use crate::effort::Effort;
-use crate::scale::check_scale;
-use crate::stages::first_candidates;
-use crate::{SynthesisError, check_method, judge};
+use crate::SynthesisError;
+use crate::search::Effort;
+use crate::stages::{compile_given, first_plan};
 
 #[derive(Debug, thiserror::Error)]
 pub enum JobError {
@@ -48,12 +46,13 @@ pub enum Misfit {
 /// The quick stage for a job. The same arguments always give the same plan. The request's placement
 /// and runtime are ignored.
 pub fn quick_for_job(request: &Request, most_blocks: usize) -> Result<Verified<Plan>, JobError> {
-    let request = for_job(request);
-    check_method(&request)?;
-    check_scale(&request)?;
-    let goal = Goal::within(&request, Allowance::in_job(most_blocks));
-    let candidates = first_candidates(&goal, &Effort::IN_JOB)?;
-    best(&goal, candidates)?.ok_or(JobError::NoPlan(most_blocks))
+    let (request, target) = in_job(request, most_blocks);
+    let (plan, _) = match first_plan(&request, &target, Effort::IN_JOB) {
+        Err(SynthesisError::BeyondLimits(..)) => return Err(JobError::NoPlan(most_blocks)),
+        found => found?,
+    };
+    fitted(&plan, &target).map_err(JobError::Miscompiled)?;
+    Ok(plan)
 }
 
 /// Keeps the plan's program if a job can run it, with a smaller tile if need be. Otherwise
@@ -62,44 +61,28 @@ pub fn refit_for_job(
     plan: &Verified<Plan>,
     most_blocks: usize,
 ) -> Result<Verified<Plan>, JobError> {
-    let request = for_job(&plan.request);
-    let goal = Goal::within(&request, Allowance::in_job(most_blocks));
-    let method = plan.method.clone();
-    let refitted = match (fitting_tile(plan, goal.allowance), &plan.schedule) {
-        (Ok(tile_bytes), _) => {
-            let program = Program { tile_bytes, ..plan.program.clone() };
-            let prediction = simulate(&program, &request.topology, request.size, request.runtime);
-            let time_us = prediction.map_err(SynthesisError::from)?.time_us;
-            let priced = goal.limit.plan(&request, program, &method, time_us);
-            Plan { schedule: plan.schedule.clone(), layout: plan.layout, ..priced }
+    let (request, target) = in_job(&plan.request, most_blocks);
+    let refitted = match (fitted(plan, &target), plan.schedule.clone()) {
+        (Ok(program), schedule) => {
+            let priced = Pricing::new(&request, &target).price(program, &plan.method);
+            Plan { schedule, layout: plan.layout, ..priced.map_err(SynthesisError::from)? }
         }
         (Err(_), Some(schedule)) => {
-            collsynth_compile::check(schedule, &request.topology).map_err(SynthesisError::from)?;
-            let compiled = best(&goal, vec![goal.candidate(schedule.clone(), "")])?;
-            Plan { method, ..compiled.ok_or(JobError::TooWide(most_blocks))?.into_inner() }
+            let compiled =
+                compile_given(&request, &target, Effort::IN_JOB, schedule, &plan.method)?;
+            compiled.ok_or(JobError::TooWide(most_blocks))?
         }
         (Err(misfit), None) => return Err(JobError::Fixed(misfit)),
     };
-    Ok(verify(refitted).map_err(SynthesisError::from)?)
+    let refitted = verify(refitted).map_err(|fault| SynthesisError::Target(fault.into()))?;
+    fitted(&refitted, &target).map_err(JobError::Miscompiled)?;
+    Ok(refitted)
 }
 
-fn for_job(request: &Request) -> Request {
-    Request { in_place: false, runtime: Runtime::Agent, ..request.clone() }
-}
-
-fn best(goal: &Goal, candidates: Vec<Candidate>) -> Result<Option<Verified<Plan>>, JobError> {
-    let Some(plan) = judge::best(goal, candidates, &Effort::IN_JOB, f64::INFINITY)? else {
-        return Ok(None);
-    };
-    let plan = verify(plan).map_err(SynthesisError::from)?;
-    fitting_tile(&plan, goal.allowance).map_err(JobError::Miscompiled)?;
-    Ok(Some(plan))
-}
-
-/// The tile with which a job can run the plan's program.
-fn fitting_tile(plan: &Verified<Plan>, allowance: Allowance) -> Result<u32, Misfit> {
-    let (program, properties) = (&plan.program, plan.properties());
-    let (blocks, limit) = (program.most_blocks_on_a_rank(), allowance.blocks);
+/// The plan's program, with a tile with which a job can run it.
+fn fitted(plan: &Verified<Plan>, target: &dyn Target) -> Result<Program, Misfit> {
+    let (mut program, properties) = (plan.program.clone(), plan.properties());
+    let (blocks, limit) = (program.most_blocks_on_a_rank(), target.limits().blocks);
     let conditions = [
         (properties.keeps_input, Misfit::OverwritesInput),
         (properties.either_placement, Misfit::Placement),
@@ -109,6 +92,8 @@ fn fitting_tile(plan: &Verified<Plan>, allowance: Allowance) -> Result<u32, Misf
     ];
     match conditions.into_iter().find(|(holds, _)| !holds) {
         Some((_, misfit)) => Err(misfit),
-        None => allowance.fitting_tile(program).ok_or(Misfit::Memory),
+        None => {
+            target.fit(&mut program, &plan.request).map(|()| program).map_err(|_| Misfit::Memory)
+        }
     }
 }

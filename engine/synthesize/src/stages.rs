@@ -1,189 +1,215 @@
-//! The quick stage and the deep stage: which methods run, in which order, and for how long.
+//! The quick stage and the deep stage. Each gives the methods their turns, and runs the search.
 
-use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use collsynth_model::{Plan, Request, Schedule};
+use collsynth_model::{Kind, Plan, Request, Schedule, Sketch};
+use collsynth_renumber::{canonical_request, permuted_program, permuted_schedule};
+use collsynth_target::{
+    MOST_TRANSFERS, Pricing, Target, TargetError, check_transfers, prove, target_of,
+};
 use collsynth_verify::{Verified, verify};
-use itertools::Itertools;
 
 use crate::SynthesisError;
-use crate::candidate::{Candidate, Goal};
-use crate::effort::Effort;
-use crate::judge::{self, Incumbent};
-use crate::method::{EXACT_METHODS, check_method, names_a_solver, sketch_of};
-use crate::quick::{METHODS, candidates as quick_candidates};
-use crate::scale::check_scale;
-use crate::sketch::{self, Sketched};
+use crate::methods::{Given, METHODS, Method, Overlay};
+use crate::search::{Effort, Ending, Found, Search, Trace};
 
 /// A plan within this factor of its bound is not searched further.
 const FINISHED: f64 = 1.01;
+/// Up to this many GPUs, the quick stage works in a canonical numbering. Beyond, finding one takes
+/// longer than the plan, and the usual numberings put the parts that travel together side by side.
+const MOST_RENUMBERED_GPUS: usize = 32;
+
+/// Refuses what none of `methods` will take, without searching.
+pub fn check(methods: &[&dyn Method], request: &Request) -> Result<(), SynthesisError> {
+    if !Kind::STANDARD.contains(&request.collective.kind()) {
+        return Err(SynthesisError::NeedsExactSearch(request.collective.name().into()));
+    }
+    if let Some(sketch) = &request.sketch {
+        crate::sketch::Sketched::new(request, sketch)?;
+    }
+    if let Some(name) = request.method.clone() {
+        let Some(method) = methods.iter().find(|method| method.name() == name) else {
+            let known = methods.iter().map(|method| method.name()).collect();
+            return Err(SynthesisError::UnknownMethod { name, known });
+        };
+        if request.sketch.is_some() && !method.obeys_sketches() {
+            return Err(SynthesisError::IgnoresSketch(name));
+        }
+        if !method.takes(request) {
+            return Err(SynthesisError::MethodDoesNotFit(name));
+        }
+    }
+    Ok(target_of(request.runtime).admit(request)?)
+}
 
 /// The first plan for a request. The same request always gets the same one.
 ///
-/// A request that names a solver starts from the plainest plan, which the deep stage replaces
-/// with the solver's.
+/// A request that names a solver gets the plainest plan, which the deep stage replaces.
 pub fn quick(request: &Request) -> Result<Verified<Plan>, SynthesisError> {
-    check_method(request)?;
-    check_scale(request)?;
-    let goal = Goal::new(request);
-    let effort = if names_a_solver(request) { Effort::LEAST } else { Effort::QUICK };
-    let plan = judge::best(&goal, first_candidates(&goal, &effort)?, &effort, f64::INFINITY)?;
-    judge::prove(plan.ok_or(SynthesisError::BeyondLimits(request.runtime))?)
+    quick_with_trace(request).map(|(plan, _)| plan)
 }
 
-/// The schedules that need no solver, for a request that has passed [`check_method`].
-pub fn first_candidates(goal: &Goal, effort: &Effort) -> Result<Vec<Candidate>, SynthesisError> {
-    let request = goal.request;
-    let only = request.method.as_deref().filter(|_| !names_a_solver(request));
-    let candidates = match &request.sketch {
-        Some(sketch) => {
-            goal.candidates(Sketched::new(request, sketch)?.greedy(), sketch::GREEDY_METHOD)
-        }
-        None => quick_candidates(goal, only, effort),
+pub fn quick_with_trace(request: &Request) -> Result<(Verified<Plan>, Trace), SynthesisError> {
+    first_plan(request, target_of(request.runtime), Effort::QUICK)
+}
+
+pub(crate) fn first_plan(
+    request: &Request,
+    target: &dyn Target,
+    effort: Effort,
+) -> Result<(Verified<Plan>, Trace), SynthesisError> {
+    let is_ours = |name: &String| METHODS.iter().any(|method| method.name() == name);
+    let (asked, effort) = match request.method.as_ref().is_none_or(is_ours) {
+        true => (request.clone(), effort),
+        false => (Request { method: None, ..request.clone() }, Effort::LEAST),
     };
-    match only {
-        Some(method) if candidates.is_empty() => {
-            Err(SynthesisError::MethodDoesNotFit(method.into()))
+    check(METHODS, &asked)?;
+    // A GPU has too few blocks for all the peers of a large cluster, so chunks are relayed there too.
+    check_transfers(request, MOST_TRANSFERS, || Overlay::thinned(&request.topology).hops)?;
+
+    let pricing = Pricing::new(request, target);
+    let beyond_limits = || SynthesisError::BeyondLimits(request.runtime, target.limits_in_words());
+    let search_as = |request: &Request, is_renumbered| {
+        let mut search = Search::new(Pricing::new(request, target), effort);
+        search.is_renumbered = is_renumbered;
+        let has_turn = |method: &&&dyn Method| has_turn(**method, request);
+        METHODS.iter().filter(has_turn).for_each(|&method| method.offer(&mut search));
+        if let (Some(name), true) = (&request.method, search.candidates().is_empty()) {
+            return Err(SynthesisError::MethodDoesNotFit(name.clone()));
         }
-        _ => Ok(candidates),
+        Ok((search.best()?, search.trace))
+    };
+
+    if request.topology.gpus() <= MOST_RENUMBERED_GPUS
+        && let Some((renumbered, original)) = canonical_request(&asked)
+        && let (Some(best), mut trace) = search_as(&renumbered, true)?
+        && let Some(best) = numbered_back(best, &original, &pricing, effort, &mut trace)?
+    {
+        return Ok((prove(best.into_plan(&pricing))?, trace));
     }
+    let (best, trace) = search_as(&asked, false)?;
+    Ok((prove(best.ok_or_else(beyond_limits)?.into_plan(&pricing))?, trace))
+}
+
+/// Where a message spans parts that are no neighbours in the caller's numbering, the schedule is
+/// compiled again.
+fn numbered_back(
+    found: Found,
+    original: &[usize],
+    pricing: &Pricing,
+    effort: Effort,
+    trace: &mut Trace,
+) -> Result<Option<Found>, SynthesisError> {
+    let schedule = permuted_schedule(&found.schedule, original);
+    if let Some(program) = permuted_program(&found.program, original) {
+        let prediction = pricing.predict(&program).map_err(TargetError::from)?;
+        return Ok(Some(Found { schedule, program, prediction, ..found }));
+    }
+    trace
+        .lines
+        .push("its messages span parts, so it is compiled again for the GPUs' own numbers".into());
+    let mut search = Search::new(Pricing::new(pricing.request, pricing.target), effort);
+    search.add(&Given(found.method), [schedule]);
+    let best = search.best()?;
+    trace.lines.append(&mut search.trace.lines);
+    Ok(best)
+}
+
+fn has_turn(method: &dyn Method, request: &Request) -> bool {
+    let is_wanted = match (&request.method, &request.sketch) {
+        (Some(name), _) => name == method.name(),
+        (None, Some(_)) => method.obeys_sketches(),
+        (None, None) => method.is_worthwhile(request),
+    };
+    is_wanted && method.takes(request)
 }
 
 /// Reports the best plan of each quick method that the request leaves open. Returns a line for each
 /// fault of collsynth's own.
 pub fn runners_up(request: &Request, on_plan: &mut dyn FnMut(Verified<Plan>)) -> Vec<String> {
     let mut faults = Vec::new();
-    for &method in METHODS.iter().filter(|_| request.method.is_none()) {
-        let found = quick(&Request { method: Some(method.into()), ..request.clone() })
-            .and_then(|plan| Ok(verify(Plan { request: request.clone(), ..plan.into_inner() })?));
+    for name in METHODS.iter().map(|method| method.name()).filter(|_| request.method.is_none()) {
+        let found = quick(&Request { method: Some(name.into()), ..request.clone() })
+            .and_then(|plan| Ok(prove(Plan { request: request.clone(), ..plan.into_inner() })?));
         match found {
             Ok(plan) => on_plan(plan),
             Err(error) if error.is_bad_request() => {}
-            Err(error) => faults.push(format!("{method}: {error}")),
+            Err(error) => faults.push(format!("{name}: {error}")),
         }
     }
     faults
+}
+
+/// Compiles, verifies and prices one schedule of the request's collective.
+pub fn plan_schedule(
+    request: &Request,
+    schedule: Schedule,
+    method: &str,
+) -> Result<Verified<Plan>, SynthesisError> {
+    let target = target_of(request.runtime);
+    let plan = compile_given(request, target, Effort::LEAST, schedule, method)?;
+    let plan = plan
+        .ok_or_else(|| SynthesisError::BeyondLimits(request.runtime, target.limits_in_words()))?;
+    Ok(verify(plan).map_err(TargetError::from)?)
+}
+
+pub(crate) fn compile_given(
+    request: &Request,
+    target: &dyn Target,
+    effort: Effort,
+    schedule: Schedule,
+    method: &str,
+) -> Result<Option<Plan>, SynthesisError> {
+    if schedule.collective != request.collective {
+        return Err(TargetError::OtherRequest.into());
+    }
+    collsynth_compile::check(&schedule, &request.topology)?;
+    let mut search = Search::new(Pricing::new(request, target), effort);
+    search.add(&Given(""), [schedule]);
+    Ok(search.best()?.map(|best| best.into_plan_by(method, &search.pricing)))
 }
 
 /// Whether the deep stage has nothing left to gain.
 pub fn is_finished(plan: &Plan) -> bool {
-    // Only the MILP stages heed a sketch's policy in full.
     plan.predicted_us <= plan.bound_us * FINISHED
-        && plan.method != sketch::GREEDY_METHOD
+        && plan.method != Sketch::GREEDY_METHOD
         && !plan.is_stand_in()
 }
 
-/// Takes a schedule and the name of its method, and says whether the search is to go on.
-pub type Offer<'a> = dyn FnMut(Schedule, &'static str) -> ControlFlow<()> + 'a;
-
-/// The methods of the deep stage that need a solver. Each ends by its deadline.
-pub struct Solvers {
-    pub sketch: fn(&Sketched, Instant) -> Vec<Schedule>,
-    pub exact: fn(&Request, Instant, &mut Offer),
-}
-
-/// Searches until the budget ends or nothing is left to try, and reports each better plan. Returns
-/// a line for each schedule that failed to compile, verify or simulate, which is a bug of ours.
+/// Searches until the budget ends or nothing is left to try, and reports each better plan.
 pub fn deep_with(
-    solvers: &Solvers,
+    methods: &[&dyn Method],
     incumbent: &Verified<Plan>,
     budget: Duration,
     on_better: &mut dyn FnMut(Verified<Plan>),
-) -> Vec<String> {
+) -> Trace {
     if budget.is_zero() || is_finished(incumbent) {
-        return Vec::new();
+        let ending = if budget.is_zero() { Ending::OutOfTime } else { Ending::AtBound };
+        return Trace { ending, ..Trace::default() };
     }
-    let start = Instant::now();
-    let goal = Goal::new(&incumbent.request);
-    let mut best = match Incumbent::new(incumbent) {
-        Ok(best) => best,
-        Err(error) => return vec![format!("{}: {error}", incumbent.method)],
-    };
-    let mut faults = Vec::new();
-    let consider = |candidates: Vec<Candidate>, effort: &Effort| {
-        let methods = candidates.iter().map(|candidate| candidate.method).unique().join(", ");
-        match better(&goal, candidates, effort, &best) {
-            Ok(Some((plan, new))) => {
-                best = new;
-                on_better(plan);
-            }
-            Ok(None) => {}
-            Err(error) => faults.push(format!("{methods}: {error}")),
-        }
-        if best.time_us <= goal.limit.time_us * FINISHED {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
-    };
-    run_methods(solvers, &goal, incumbent, start, budget, consider);
-    faults
-}
+    let (request, start) = (&incumbent.request, Instant::now());
+    let pricing = Pricing::new(request, target_of(request.runtime));
+    let mut search = Search::new(pricing, Effort::deep(start + budget / 5));
+    search.improve_on(incumbent, on_better);
 
-/// The candidates' best plan, if it is to replace `best`.
-fn better(
-    goal: &Goal,
-    candidates: Vec<Candidate>,
-    effort: &Effort,
-    best: &Incumbent,
-) -> Result<Option<(Verified<Plan>, Incumbent)>, SynthesisError> {
-    let Some(plan) = judge::best(goal, candidates, effort, best.to_beat_us())? else {
-        return Ok(None);
-    };
-    let is_exact = EXACT_METHODS.contains(&plan.method.as_str());
-    let plan = match judge::prove(plan) {
-        // The exact search leaves the order of an allreduce's sums open.
-        Err(SynthesisError::SumOrder) if is_exact => return Ok(None),
-        proved => proved?,
-    };
-    let new = Incumbent::new(&plan)?;
-    Ok(best.yields_to(&new).then_some((plan, new)))
-}
-
-/// Gives each method its turn, until `consider` has enough.
-fn run_methods(
-    solvers: &Solvers,
-    goal: &Goal,
-    incumbent: &Plan,
-    start: Instant,
-    budget: Duration,
-    mut consider: impl FnMut(Vec<Candidate>, &Effort) -> ControlFlow<()>,
-) {
-    let request = goal.request;
-    let effort = Effort::deep(start + budget);
-    if !names_a_solver(request) && request.sketch.is_none() {
-        // The first plan gets its best program first, or a worse schedule could win by tuning alone.
-        let method = METHODS.iter().find(|&&method| method == incumbent.method);
-        if let Some((schedule, method)) = incumbent.schedule.clone().zip(method)
-            && consider(vec![goal.candidate(schedule, method)], &Effort::deep(start + budget / 5))
-                .is_break()
-        {
-            return;
-        }
-        let halfway = Instant::now() + budget.saturating_sub(start.elapsed()) / 2;
-        let candidates = quick_candidates(goal, request.method.as_deref(), &Effort::deep(halfway));
-        if consider(candidates, &effort).is_break() || request.method.is_some() {
-            return;
-        }
-    }
-    let only_sketches =
-        request.sketch.is_some() || request.method.as_deref() == Some(sketch::METHOD);
-    let wants_a_sketch =
-        only_sketches || (request.method.is_none() && request.topology.nodes() > 1);
-    if let Some(sketch) = wants_a_sketch.then(|| sketch_of(request)).flatten()
-        && let Ok(sketched) = Sketched::new(request, &sketch)
+    // The first plan gets its best program first, or a worse schedule could win by tuning alone.
+    let own = METHODS.iter().find(|method| method.name() == incumbent.method);
+    if let (Some(&method), Some(schedule), false) =
+        (own, &incumbent.schedule, incumbent.is_stand_in())
     {
-        // The rest is for compiling, and for the exact search.
-        let share = budget.saturating_sub(start.elapsed()) / if only_sketches { 2 } else { 3 };
-        let schedules = (solvers.sketch)(&sketched, Instant::now() + share);
-        let candidates = goal.candidates(schedules, sketch::METHOD);
-        if consider(candidates, &effort).is_break() || only_sketches {
-            return;
-        }
+        search.add(method, [schedule.clone()]);
+        _ = search.publish_best();
     }
-    let effort = Effort { deadline: effort.deadline, ..Effort::QUICK };
-    (solvers.exact)(request, start + budget, &mut |schedule, method| {
-        consider(vec![goal.candidate(schedule, method)], &effort)
-    });
+    search.effort.deadline = Some(start + budget);
+    let (quick, solvers): (Vec<_>, Vec<_>) = (methods.iter().copied())
+        .filter(|&method| has_turn(method, request))
+        .partition(|method| METHODS.iter().any(|ours| ours.name() == method.name()));
+    for turn in std::iter::once(&quick[..]).chain(solvers.chunks(1)) {
+        if search.is_over() {
+            break;
+        }
+        turn.iter().for_each(|method| method.offer(&mut search));
+        _ = search.publish_best();
+    }
+    search.trace
 }

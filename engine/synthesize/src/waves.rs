@@ -1,18 +1,19 @@
 //! A relay holds what it passes on in scratch. Where that would be too much at once, the chunks set
 //! out in waves, one step apart.
 
-use collsynth_model::Schedule;
+use collsynth_model::{Kind, Schedule};
+use collsynth_target::MOST_SCRATCH;
 use rustc_hash::FxHashMap;
 
-/// The most scratch that a plan may take, in buffers.
-pub const MOST_SCRATCH: u64 = 2;
-
 /// `build` makes a schedule, in which each chunk has one receiver, with that many waves.
-pub fn fewest_that_fit(build: impl Fn(u32) -> Schedule) -> Schedule {
+pub fn fewest_that_fit(may_alias: bool, build: impl Fn(u32) -> Schedule) -> Schedule {
     let mut waves = 1;
     loop {
         let schedule = build(waves);
-        let room = MOST_SCRATCH * schedule.collective.parts() as u64 * u64::from(schedule.chunks);
+        // In place, what arrives in an alltoall waits in scratch too.
+        let buffers =
+            MOST_SCRATCH - u64::from(may_alias && schedule.collective.kind() == Kind::Alltoall);
+        let room = buffers * schedule.collective.parts() as u64 * u64::from(schedule.chunks);
         let held = most_held(&schedule);
         if held <= room || waves as usize > schedule.transfers.len() {
             return schedule;

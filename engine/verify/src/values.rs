@@ -32,7 +32,7 @@ pub fn check(
     memories: &Memories,
     order: &[StepId],
 ) -> Result<bool, Fault> {
-    let mut machine = Machine::new(program, graph, [memories], order);
+    let mut machine = Interpreter::new(program, graph, [memories], order);
     order.iter().try_for_each(|&step| machine.run(step))?;
     let verdict = machine.check_outputs();
     let Some((place, slot)) = machine.first_unwritten else { return verdict };
@@ -47,7 +47,7 @@ pub fn agree(
     placements: [&Memories; 2],
     order: &[StepId],
 ) -> Result<bool, Fault> {
-    let mut machine = Machine::new(program, graph, placements, order);
+    let mut machine = Interpreter::new(program, graph, placements, order);
     order.iter().try_for_each(|&step| machine.run(step))?;
     let Program { collective, chunks, .. } = program;
     let is_certain = |rank: Rank, index: u32| {
@@ -88,7 +88,7 @@ impl View<'_> {
 }
 
 /// Runs each step under all its placements, which share the connections.
-struct Machine<'a, const PLACEMENTS: usize> {
+struct Interpreter<'a, const PLACEMENTS: usize> {
     program: &'a Program,
     graph: &'a Graph<'a>,
     order: &'a [StepId],
@@ -99,7 +99,7 @@ struct Machine<'a, const PLACEMENTS: usize> {
     first_unwritten: Option<(Place, Slot)>,
 }
 
-impl<'a, const PLACEMENTS: usize> Machine<'a, PLACEMENTS> {
+impl<'a, const PLACEMENTS: usize> Interpreter<'a, PLACEMENTS> {
     fn new(
         program: &'a Program,
         graph: &'a Graph<'a>,
@@ -180,7 +180,7 @@ impl<'a, const PLACEMENTS: usize> Machine<'a, PLACEMENTS> {
     }
 }
 
-impl Machine<'_, 1> {
+impl Interpreter<'_, 1> {
     fn check_outputs(&mut self) -> Result<bool, Fault> {
         let Program { collective, chunks, .. } = self.program;
         let mut first_sums = FxHashMap::default();

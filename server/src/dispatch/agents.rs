@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use collsynth_formats::topology::{Member, Node, of_concurrent_groups};
 use collsynth_model::printable;
 use collsynth_proto::v1::run_report::Ending;
 use collsynth_proto::{decode_plan, v1};
 use collsynth_renumber::canonical;
 use collsynth_store::{Error, NewRun, Registered};
+use collsynth_topology::{Member, Node, of_concurrent_groups};
 use itertools::Itertools;
 use prost::Message;
 use sha2::{Digest, Sha256};

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use collsynth_formats::topology::{Member, Node, of_concurrent_groups};
 use collsynth_model::{Collective, Kind, MAX_RANKS, Request, Runtime, Topology};
 use collsynth_proto::{WireEnum, v1};
 use collsynth_renumber::canonical;
 use collsynth_store::Registered;
+use collsynth_topology::{Member, Node, of_concurrent_groups};
 use itertools::Itertools;
 use prost::Message;
 use sha2::{Digest, Sha256};
@@ -49,7 +49,7 @@ pub fn resolve(
     runtime: Runtime,
     bindings: &[v1::Binding],
     registered: &HashMap<String, Registered>,
-    known: &Shapes,
+    known: &Numberings,
 ) -> Resolved {
     let descriptions = registered.values().map(|node| node.topology.as_slice()).unique();
     let read = |bytes| read_node(&v1::TopologySource::decode(bytes)?);
@@ -62,15 +62,17 @@ pub fn resolve(
         for (of_group, topology) in
             of_set.chunk_by(|a, b| a.group == b.group).zip(cluster.topologies(set))
         {
-            let mut shapes = HashMap::new();
+            let mut numberings = HashMap::new();
             for binding in of_group {
                 let need = &set.needs[binding.need as usize];
                 let kind = Kind::from_wire(need.kind).expect("the spec has been checked");
                 let root = kind.has_root().then_some(need.root as usize);
                 wishes.push(topology.as_ref().map_err(Clone::clone).and_then(|topology| {
-                    let shape = shapes.entry(root).or_insert_with(|| known.of(topology, root));
-                    let request = requests.add(shape, kind, tuned_size(binding), need.in_place)?;
-                    Ok(Wish { request, group_ranks: shape.group_ranks.clone() })
+                    let numbering =
+                        numberings.entry(root).or_insert_with(|| known.of(topology, root));
+                    let request =
+                        requests.add(numbering, kind, tuned_size(binding), need.in_place)?;
+                    Ok(Wish { request, group_ranks: numbering.group_ranks.clone() })
                 }));
             }
         }
@@ -129,44 +131,44 @@ impl Cluster<'_> {
 }
 
 /// A group's topology in its canonical numbering, in which the root is rank 0.
-struct Shape {
+struct Numbering {
     topology: Topology,
     hash: [u8; 32],
     group_ranks: Vec<u32>,
 }
 
 /// Those found lately. That takes seconds for thousands of ranks, which the next such job is spared.
-pub struct Shapes(quick_cache::sync::Cache<([u8; 32], Option<usize>), Arc<Shape>, Routes>);
+pub struct Numberings(quick_cache::sync::Cache<([u8; 32], Option<usize>), Arc<Numbering>, Routes>);
 
 #[derive(Clone)]
 struct Routes;
 
-impl<Key> quick_cache::Weighter<Key, Arc<Shape>> for Routes {
-    fn weight(&self, _: &Key, shape: &Arc<Shape>) -> u64 {
-        // A small shape's links weigh more than its routes.
-        shape.topology.gpus().pow(2).max(1000) as u64
+impl<Key> quick_cache::Weighter<Key, Arc<Numbering>> for Routes {
+    fn weight(&self, _: &Key, numbering: &Arc<Numbering>) -> u64 {
+        // A small numbering's links weigh more than its routes.
+        numbering.topology.gpus().pow(2).max(1000) as u64
     }
 }
 
-impl Default for Shapes {
+impl Default for Numberings {
     fn default() -> Self {
-        // With so few items expected there is one shard, so one shape may take all the room.
+        // With so few items expected there is one shard, so one numbering may take all the room.
         Self(quick_cache::sync::Cache::with_weighter(32, 3 * MAX_RANKS.pow(2) as u64, Routes))
     }
 }
 
-impl Shapes {
-    fn of(&self, topology: &Topology, root: Option<usize>) -> Arc<Shape> {
+impl Numberings {
+    fn of(&self, topology: &Topology, root: Option<usize>) -> Arc<Numbering> {
         let find = || {
             let canonical = canonical(topology, root);
-            Ok::<_, std::convert::Infallible>(Arc::new(Shape {
+            Ok::<_, std::convert::Infallible>(Arc::new(Numbering {
                 hash: hash(&canonical.topology),
                 group_ranks: canonical.original.iter().map(|&rank| rank as u32).collect(),
                 topology: canonical.topology,
             }))
         };
-        let Ok(shape) = self.0.get_or_insert_with(&(hash(topology), root), find);
-        shape
+        let Ok(numbering) = self.0.get_or_insert_with(&(hash(topology), root), find);
+        numbering
     }
 }
 
@@ -174,7 +176,7 @@ fn hash(topology: &Topology) -> [u8; 32] {
     Sha256::digest(v1::Topology::from(topology).encode_to_vec()).into()
 }
 
-/// A shape's hash, the collective, the size, and whether it is in place.
+/// A numbering's hash, the collective, the size, and whether it is in place.
 type Question = ([u8; 32], Kind, u64, bool);
 
 struct Requests {
@@ -186,15 +188,15 @@ struct Requests {
 impl Requests {
     fn add(
         &mut self,
-        shape: &Shape,
+        numbering: &Numbering,
         kind: Kind,
         size: u64,
         in_place: bool,
     ) -> Result<usize, v1::Failure> {
-        let found = self.found.entry((shape.hash, kind, size, in_place)).or_insert_with(|| {
-            let collective =
-                Collective::new(kind, shape.topology.gpus(), 0).expect("the spec has been checked");
-            let request = Request::new(shape.topology.clone(), collective, size);
+        let found = self.found.entry((numbering.hash, kind, size, in_place)).or_insert_with(|| {
+            let collective = Collective::new(kind, numbering.topology.gpus(), 0)
+                .expect("the spec has been checked");
+            let request = Request::new(numbering.topology.clone(), collective, size);
             let request = request.map_err(|error| fallback("NO_PLAN", error))?;
             self.list.push(Request { in_place, runtime: self.runtime, ..request }.at(size));
             Ok(self.list.len() - 1)

@@ -121,7 +121,7 @@ impl Shared {
     ) -> Result<Entered, Status> {
         let (runtime, shared) = (spec::runtime(&spec)?, self.clone());
         let resolve =
-            move || Ok(groups::resolve(&spec, runtime, &bindings, &nodes, &shared.shapes));
+            move || Ok(groups::resolve(&spec, runtime, &bindings, &nodes, &shared.numberings));
         let Resolved { requests, wishes } = self.compute(resolve).await?;
         let mut entries = Vec::new();
         for request in &requests {

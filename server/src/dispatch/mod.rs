@@ -15,7 +15,7 @@ use collsynth_proto::v1::dispatch_server::Dispatch;
 use collsynth_store::JobFilter;
 use tonic::{Request, Response, Status};
 
-pub use self::groups::Shapes;
+pub use self::groups::Numberings;
 use crate::access::{Role, caller_of};
 use crate::arguments::{check_name, cut_page, number_token, page_size, token_of_number};
 use crate::errors::of_store;

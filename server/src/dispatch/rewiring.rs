@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use collsynth_formats::topology::{Member, Node, of_concurrent_groups};
 use collsynth_proto::job::parts_of;
 use collsynth_proto::v1;
+use collsynth_topology::{Member, Node, of_concurrent_groups};
 use prost::Message;
 
 use super::groups::fallback;

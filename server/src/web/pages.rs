@@ -1,8 +1,8 @@
 //! The read-only pages: the overview, an entry, a job, and a plan's picture.
 
+use crate::describe::{self, Table};
 use askama::Template;
 use collsynth_model::format_size;
-use collsynth_proto::describe::{self, Table};
 use collsynth_proto::{decode_plan, v1};
 use collsynth_report::ProgramPage;
 use collsynth_store::{Filter, JobFilter};

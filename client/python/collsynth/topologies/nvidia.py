@@ -1,6 +1,6 @@
 """NVIDIA's machines."""
 
-from .._native import Machine
+from .._native import Wired
 from .topology import Topology, load
 
 __all__ = ["Topology", "dgx1", "dgx_a100", "nvlink_only"]
@@ -16,5 +16,5 @@ def dgx_a100() -> Topology:
 
 def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
     """The NVLinks in the output of `nvidia-smi topo -m`, or else those of this machine."""
-    machine = Machine.parse(nvidia_smi_topo) if nvidia_smi_topo else load("local")._machine()
+    machine = Wired.parse(nvidia_smi_topo) if nvidia_smi_topo else load("local")._machine()
     return Topology("NVLinkOnly", machine.links(only_nvlink=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from .._native import Machine
+from .._native import Wired
 
 __all__ = ["Topology", "load"]
 
@@ -18,7 +18,7 @@ class Topology:
 
     def __init__(self, name: str, links: list[list[int]], switches: Sequence[Switch] = ()) -> None:
         self.name, self.links, self.switches = name, links, list(switches)
-        self._loaded: Machine | None = None
+        self._loaded: Wired | None = None
         for _, _, units, switch in self.switches:
             if units <= 0:
                 raise ValueError(f"the switch {switch} needs a bandwidth above zero")
@@ -44,7 +44,7 @@ class Topology:
             yield from (([s], [dst], self.link(s, dst), f"{s}→{dst}") for s in self.sources(dst))
         yield from self.switches
 
-    def _machine(self) -> Machine:
+    def _machine(self) -> Wired:
         import json
 
         # Once it is edited, it is no longer the machine that was loaded.
@@ -54,7 +54,7 @@ class Topology:
             and self.links == self._loaded.links(only_nvlink=False)
         ):
             return self._loaded
-        return Machine.parse(json.dumps({"links": self.links, "switches": self.switches}))
+        return Wired.parse(json.dumps({"links": self.links, "switches": self.switches}))
 
 
 def load(
@@ -65,7 +65,7 @@ def load(
     without_links: Sequence[tuple[int, int]] = (),
 ) -> Topology:
     """A name or a file, as `-t` takes it. Plans for it are priced on its real links."""
-    machine = Machine.load(os.fspath(source), nodes, gpus, without_links)
+    machine = Wired.load(os.fspath(source), nodes, gpus, without_links)
     topology = Topology(os.fspath(source), machine.links(only_nvlink=False))
     topology._loaded = machine
     return topology

@@ -26,10 +26,10 @@ use collsynth_model::{Arrival, Buffer, Collective, Program, Protocol, Rank, Rank
 use collsynth_verify::{Fault, Verified, verify};
 
 use crate::implied::remove_implied;
-use crate::memory::Memory;
 use crate::unfolded::{Clocks, Unfolded};
 use crate::waits::Writer;
 use crate::{MAX_BUFFER_CHUNKS, Options};
+use collsynth_model::Memory;
 pub use manual::Conflict;
 
 /// The most chunks that the operations of a trace may move, over all its instances.

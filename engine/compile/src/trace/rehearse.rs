@@ -72,7 +72,7 @@ pub fn rehearse(trace: &Trace, graph: &Graph, order: Order, depth: usize) -> Vec
         woken: Vec::new(),
         order,
     };
-    run.hire_workers();
+    run.create_workers();
     run.delay_fused_receives();
     run.woken = (0..run.workers.len()).rev().collect();
     for place in 0..trace.operations.len() {
@@ -91,7 +91,7 @@ pub fn rehearse(trace: &Trace, graph: &Graph, order: Order, depth: usize) -> Vec
 }
 
 impl Run<'_> {
-    fn hire_workers(&mut self) {
+    fn create_workers(&mut self) {
         let ends = self.operations.iter().flat_map(|operation| {
             [Some(operation.from), (!operation.is_local()).then_some(operation.to)]
         });

@@ -1,13 +1,15 @@
-//! The algorithm and collective files of msccl-tools.
+//! The algorithm, collective and topology files of msccl-tools.
 
 mod collective;
 mod read;
+mod topology;
 mod write;
 
 pub use collective::{multi_root, read_collective};
 pub use read::{Algorithm, read_algorithm};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+pub use topology::{MSCCL_UNIT, read_msccl, topology_in, write_msccl};
 pub use write::write_algorithm;
 
 #[derive(Debug, thiserror::Error)]
@@ -18,7 +20,7 @@ pub enum Error {
     #[error("this is an msccl-tools `{found}` file, and `{wanted}` is needed")]
     OtherType { found: String, wanted: &'static str },
     #[error(transparent)]
-    Topology(#[from] crate::topology::Error),
+    Topology(#[from] crate::error::Error),
     #[error(transparent)]
     Collective(#[from] collsynth_model::CollectiveError),
     #[error("{0}")]

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Error;
 use super::collective::{self, Numbered};
-use crate::topology::{MSCCL_UNIT, read_msccl};
+use super::topology::{MSCCL_UNIT, read_msccl};
 
 /// An algorithm as its file gives it. Nothing says yet that it is right.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::Error;
 use super::collective::{other_address, to_json};
-use crate::topology::{MSCCL_UNIT, write_msccl};
+use super::topology::{MSCCL_UNIT, write_msccl};
 
 const TOPOLOGY_NAME: &str = "collsynth";
 

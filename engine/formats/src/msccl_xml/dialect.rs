@@ -12,11 +12,35 @@ use super::document::{Document, Gpu, ThreadBlock};
 /// The loaders keep offsets in 16 bits and block numbers in 8, and do not check for overflow.
 const LARGEST_OFFSET: u32 = i16::MAX as u32;
 const LAST_AWAITED_BLOCK: u32 = i8::MAX as u32;
+pub const MOST_CHUNKS_PER_STEP: u32 = 71;
 const MOST_PEERS_ON_A_CHANNEL: usize = 32;
 /// An element holds no more children.
 pub const MOST_RANKS: usize = 1024;
 /// One of the 4,096 nodes must be free to read the closing tag.
 pub const MOST_ELEMENTS: usize = 4095;
+
+/// The constants of a runtime's loader.
+pub struct Dialect {
+    pub blocks_per_rank: usize,
+    pub steps_per_block: usize,
+    pub channels: u32,
+}
+
+impl Dialect {
+    pub fn of(runtime: Runtime) -> Self {
+        let (blocks_per_rank, steps_per_block, channels) = match runtime {
+            Runtime::Azure => (1024, 64, 32),
+            Runtime::Rccl => (64, 64, 128),
+            _ => (216, 256, 32),
+        };
+        Self { blocks_per_rank, steps_per_block, channels }
+    }
+}
+
+/// None of the runtimes sizes the chunks of a gather or a scatter rightly.
+pub fn has_kind(kind: Kind) -> bool {
+    !matches!(kind, Kind::Gather | Kind::Scatter)
+}
 
 /// Why some runtimes cannot load a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,7 +89,7 @@ fn load(document: &Document, runtime: Runtime) -> Result<(), String> {
         if runtime == Runtime::Msccl {
             check_lengths(document, rank, gpu)?;
         }
-        let (limits, blocks) = (runtime.limits(), gpu.blocks.len());
+        let (limits, blocks) = (Dialect::of(runtime), gpu.blocks.len());
         at_most(limits.blocks_per_rank, blocks, || format!("rank {rank} has {blocks} blocks"))?;
         check_channels(rank, gpu, runtime)?;
         for (index, block) in gpu.blocks.iter().enumerate() {
@@ -90,8 +114,8 @@ fn check_coll(coll: &str, runtime: Runtime) -> Result<(), String> {
     let kind = coll.parse().unwrap_or(Kind::Custom);
     let spelling = coll_name(kind, Some(runtime));
     match (kind, runtime) {
-        (_, Runtime::Msccl) if !runtime.runs(kind) => Err(format!("there is no {kind} there")),
-        _ if !runtime.runs(kind) => Err(format!(
+        (_, Runtime::Msccl) if !has_kind(kind) => Err(format!("there is no {kind} there")),
+        _ if !has_kind(kind) => Err(format!(
             "they take one rank's part of a {kind} for the whole, and would size its chunks wrongly"
         )),
         (Kind::Custom, Runtime::Azure | Runtime::Rccl) => {
@@ -138,7 +162,7 @@ fn check_channels(rank: Rank, gpu: &Gpu, runtime: Runtime) -> Result<(), String>
     for block in &gpu.blocks {
         let channel = block.channel;
         let channels = u64::from(channel) + 1;
-        let limit = runtime.limits().channels.into();
+        let limit = Dialect::of(runtime).channels.into();
         at_most(limit, channels, || format!("rank {rank} needs {channels} channels"))?;
         let (sending, receiving) = ends.entry(channel).or_default();
         *sending += usize::from(block.send_to.is_some());
@@ -157,14 +181,14 @@ fn check_block(
     block: &ThreadBlock,
     runtime: Runtime,
 ) -> Result<(), String> {
-    let (limits, steps) = (runtime.limits(), block.steps.len());
+    let (limits, steps) = (Dialect::of(runtime), block.steps.len());
     at_most(limits.steps_per_block, steps, || {
         format!("rank {rank} block {index} has {steps} steps")
     })?;
     let mut follows_a_wait = false;
     for (at, step) in block.steps.iter().map(|flagged| &flagged.step).enumerate() {
         let place = Place { rank, block: index, step: at };
-        at_most(limits.chunks_per_step, step.count, || {
+        at_most(MOST_CHUNKS_PER_STEP, step.count, || {
             format!("{place} moves {} chunks", step.count)
         })?;
         if let Some(after) = step.after {

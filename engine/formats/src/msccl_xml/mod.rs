@@ -9,7 +9,7 @@ mod lower;
 mod read;
 mod write;
 
-pub use dialect::{MOST_ELEMENTS, MOST_RANKS, Obstacle};
+pub use dialect::{Dialect, MOST_ELEMENTS, MOST_RANKS, Obstacle, has_kind};
 pub use export::{
     ExportError, ExportOptions, Exported, check_loads, export, largest_unsplit_size, left_to_nccl,
 };

@@ -4,9 +4,10 @@ use collsynth_model::{
     Collective, Generation, Kind, LinkKind, Protocol, Rank, SwitchKind, Topology,
 };
 
+use super::NCCL_COSTS;
 use super::channels::{Channels, MOST_CHANNELS, Search};
 use super::paths::{Paths, Reach};
-use crate::costs::{Costs, block_bandwidth};
+use crate::costs::Costs;
 
 // From NCCL's tuning model.
 const TREE_SHARE: f64 = 0.92;
@@ -99,7 +100,7 @@ pub(super) fn available(topology: &Topology, collective: &Collective) -> Option<
     }
     let search = Search::new(&paths);
     let rings = search.rings()?;
-    let machine = Machine { paths: &paths, rings };
+    let machine = Channelled { paths: &paths, rings };
     let others = match kind {
         Kind::Allreduce => [machine.tree(search.chains()), machine.in_switch(kind)],
         Kind::Allgather | Kind::ReduceScatter => [machine.pat(), machine.in_switch(kind)],
@@ -140,12 +141,12 @@ fn direct_sends(paths: &Paths, collective: &Collective) -> Option<Algorithm> {
     })
 }
 
-struct Machine<'a> {
+struct Channelled<'a> {
     paths: &'a Paths<'a>,
     rings: Channels,
 }
 
-impl Machine<'_> {
+impl Channelled<'_> {
     fn ring(&self, kind: Kind) -> Algorithm {
         let ranks = self.paths.topology.gpus() as f64;
         let share = (ranks - 1.0) / ranks;
@@ -246,8 +247,10 @@ impl Machine<'_> {
             topology.generation() >= Generation::Volta && channels.reach <= Reach::Relayed;
         let protocols = if has_ll128 { ALL } else { NO_LL128 };
         // NCCL finds channels that one block can fill, and then doubles them.
-        let blocks =
-            2.0 * (channels.bandwidth / block_bandwidth(topology, Protocol::Simple)).ceil();
+        let blocks = 2.0
+            * (channels.bandwidth * 1e3
+                / Costs::new(&NCCL_COSTS, topology, Protocol::Simple).block_rate())
+            .ceil();
         Algorithm {
             most_blocks: (blocks as usize).clamp(2, MOST_CHANNELS),
             reach: channels.reach,

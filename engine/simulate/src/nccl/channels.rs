@@ -48,7 +48,7 @@ struct Packing<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Shape {
+enum Pattern {
     Ring,
     Chain,
 }
@@ -60,18 +60,19 @@ impl<'a> Search<'a> {
 
     /// `None` if the network does not join each node to the next.
     pub(super) fn rings(&self) -> Option<Channels> {
-        self.best(&self.nodes, Shape::Ring)
+        self.best(&self.nodes, Pattern::Ring)
     }
 
     /// Chains through the GPUs of the node where they are narrowest, each used in both directions.
     /// `None` if no node has two GPUs.
     pub(super) fn chains(&self) -> Option<Channels> {
         let several = self.nodes.iter().filter(|node| node.gpus.len() > 1);
-        let chains = several.filter_map(|node| self.best(std::slice::from_ref(node), Shape::Chain));
+        let chains =
+            several.filter_map(|node| self.best(std::slice::from_ref(node), Pattern::Chain));
         chains.min_by(|a, b| a.bandwidth.total_cmp(&b.bandwidth))
     }
 
-    fn best(&self, nodes: &[Node], shape: Shape) -> Option<Channels> {
+    fn best(&self, nodes: &[Node], pattern: Pattern) -> Option<Channels> {
         let attempts = (PACKING_BUDGET / self.paths.topology.gpus().pow(2)).clamp(2, 64) as u64;
         let reaches = [Reach::Nvlink, Reach::Relayed, Reach::Described, Reach::Assumed];
         let adds_paths =
@@ -83,7 +84,7 @@ impl<'a> Search<'a> {
                 let rng = Rng::with_seed(seed);
                 let mut packing = Packing { paths: self.paths, nodes, reach, spare, rng };
                 // A wide channel can block several narrow ones, and so can a ring's reverse.
-                let found = packing.fill(shape, seed % 2 == 1, seed < 4 || seed % 8 < 2);
+                let found = packing.fill(pattern, seed % 2 == 1, seed < 4 || seed % 8 < 2);
                 if found.bandwidth > best.bandwidth + SLACK {
                     best = found;
                 }
@@ -97,12 +98,12 @@ impl<'a> Search<'a> {
 }
 
 impl Packing<'_> {
-    fn fill(&mut self, shape: Shape, in_halves: bool, with_reverses: bool) -> Channels {
+    fn fill(&mut self, pattern: Pattern, in_halves: bool, with_reverses: bool) -> Channels {
         let mut channels = Channels::default();
         let mut width = self.widest() / if in_halves { 2.0 } else { 1.0 };
         let (mut count, mut narrowest) = (0, SLACK);
         while width >= narrowest && count < MOST_CHANNELS {
-            let Some(found) = self.find(shape, width) else {
+            let Some(found) = self.find(pattern, width) else {
                 width = self.widest().min(if count == 0 { width / 4.0 } else { width / 2.0 });
                 // Below the narrowest path, a smaller width opens no further hop.
                 let links = self.paths.bandwidths.iter().copied();
@@ -155,13 +156,13 @@ impl Packing<'_> {
     }
 
     /// The hops of one channel. A ring in one node comes with its reverse, if that exists.
-    fn find(&mut self, shape: Shape, width: f64) -> Option<Vec<Vec<Path>>> {
+    fn find(&mut self, pattern: Pattern, width: f64) -> Option<Vec<Vec<Path>>> {
         let [node] = self.nodes else { return Some(vec![self.ring_of_nodes(width)?]) };
         let open = node.open(self.reach, width, &self.spare);
         let rng = &mut self.rng;
-        let mut order = match shape {
-            Shape::Ring => open.order(0, End::At(0), rng)?,
-            Shape::Chain => {
+        let mut order = match pattern {
+            Pattern::Ring => open.order(0, End::At(0), rng)?,
+            Pattern::Chain => {
                 // An order keeps its first GPU, and one with few links is the likeliest end.
                 let mut firsts: Vec<usize> = (0..node.gpus.len()).collect();
                 firsts.sort_by_cached_key(|&gpu| (open.ways_out(gpu), rng.u32(..)));
@@ -173,9 +174,9 @@ impl Packing<'_> {
         order.reverse();
         let allowed = |hops: &Vec<Path>| hops.iter().all(|path| path.reach <= self.reach);
         let backward = hops_along(node, &order).filter(allowed);
-        Some(match shape {
-            Shape::Ring => [Some(forward), backward].into_iter().flatten().collect(),
-            Shape::Chain => vec![[forward, backward?].concat()],
+        Some(match pattern {
+            Pattern::Ring => [Some(forward), backward].into_iter().flatten().collect(),
+            Pattern::Chain => vec![[forward, backward?].concat()],
         })
     }
 

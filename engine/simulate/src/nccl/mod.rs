@@ -1,5 +1,5 @@
-//! How long NCCL would take. It is priced with the same costs as our own programs, and is
-//! credited with the best of its algorithms and protocols at every size.
+//! How long NCCL would take. It is credited with the best of its algorithms and protocols at every
+//! size.
 
 mod algorithm;
 mod channels;
@@ -9,7 +9,22 @@ mod paths;
 use collsynth_model::{Calibration, Collective, Generation, Protocol, Rank, Topology};
 
 use self::algorithm::Algorithm;
-use crate::costs::Costs;
+use crate::costs::{CostTable, Costs, GpuCosts};
+
+/// Ampere and later are fitted to NVIDIA's measurements. For Pascal and Volta there are none, so
+/// they take the rates of NCCL's tuning model and Ampere's fixed costs.
+pub static NCCL_COSTS: CostTable = CostTable {
+    volta: GpuCosts::new(7.8, 0.35, 5.0, 20.0, 3.25),
+    ampere: GpuCosts::new(7.8, 0.35, 5.0, 20.0, 6.0),
+    hopper: GpuCosts::new(4.3, 0.2, 3.5, 40.0, 10.0),
+    blackwell: GpuCosts::new(7.1, 0.65, 5.0, 45.0, 14.0),
+    // Assumed: about one trip to the L2 cache.
+    wait_us: 0.25,
+    block_start_us: 0.08,
+    // Assumed: a part of the Simple hop, which is fitted.
+    fence_us: 1.0,
+    cuts_messages: true,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NcclPrediction {
@@ -68,7 +83,7 @@ impl NcclModel {
     pub fn predict_with(&self, size: u64, calibration: Calibration) -> NcclPrediction {
         let choices = self.algorithms.iter().flat_map(|algorithm| {
             algorithm.protocols.iter().map(move |&protocol| {
-                let costs = Costs::calibrated(self.generation, calibration, protocol);
+                let costs = Costs::calibrated(&NCCL_COSTS, self.generation, calibration, protocol);
                 (algorithm.time_us(size as f64, &costs), algorithm, protocol)
             })
         });

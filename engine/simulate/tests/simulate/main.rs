@@ -11,3 +11,7 @@ mod programs;
 mod referee;
 #[path = "../../../../bench/predict/ring.rs"]
 mod ring;
+
+use collsynth_simulate::{CostTable, NCCL_COSTS};
+
+static OWN_TILES: CostTable = CostTable { cuts_messages: false, ..NCCL_COSTS };

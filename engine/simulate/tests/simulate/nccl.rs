@@ -1,12 +1,12 @@
 //! The model of NCCL, and the calibration that is fitted with it.
 
-use collsynth_formats::topology::{Options, named, named_with};
 use collsynth_model::{
     Calibration, Collective, Kind, LinkKind, Protocol, SwitchKind, Topology, Wiring,
 };
 use collsynth_simulate::{
     Measured, NcclModel, NcclPrediction, calibrate, link_efficiency, predict_nccl,
 };
+use collsynth_topology::{Options, named, named_with};
 
 const HUGE: u64 = 1 << 40;
 

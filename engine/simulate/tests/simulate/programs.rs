@@ -2,12 +2,14 @@
 
 use collsynth_model::{
     Block, Buffer, Calibration, Collective, Kind, LinkKind, Op, Program, Protocol, Rank,
-    RankProgram, Runtime, SharedCap, Slot, Step, StepRef, SwitchKind, Topology, Wiring,
+    RankProgram, SharedCap, Slot, Step, StepRef, SwitchKind, Topology, Wiring,
 };
 use collsynth_simulate::{
-    Prediction, SimulateError, block_bandwidth, least_time_us, link_efficiency, simulate, timeline,
+    Costs, NCCL_COSTS, Prediction, SimulateError, least_time_us, link_efficiency, simulate,
+    timeline,
 };
 
+use crate::OWN_TILES;
 use crate::ring::ring;
 
 const GIB: u64 = 1 << 30;
@@ -29,7 +31,7 @@ fn switched(gpus: usize, bandwidth: f64) -> Wiring {
 }
 
 fn predict(program: &Program, wiring: Wiring, size: u64) -> Prediction {
-    simulate(program, &Topology::new(wiring).unwrap(), size, Runtime::Agent).unwrap()
+    simulate(program, &Topology::new(wiring).unwrap(), size, &OWN_TILES).unwrap()
 }
 
 /// The time of these bytes on a link of this nominal bandwidth.
@@ -88,7 +90,8 @@ fn a_ring_with_enough_blocks_runs_at_the_rate_of_its_links() {
 
 #[test]
 fn one_block_cannot_fill_a_fast_link() {
-    let rate = 1e3 * block_bandwidth(&Topology::new(full(2, 300.0)).unwrap(), Protocol::Simple);
+    let rate = Costs::new(&OWN_TILES, &Topology::new(full(2, 300.0)).unwrap(), Protocol::Simple)
+        .block_rate();
     assert_within(predict(&chain(2), full(2, 300.0), GIB).time_us, GIB as f64 / rate, 0.1);
 }
 
@@ -140,7 +143,7 @@ fn a_sender_runs_only_a_queue_ahead_of_a_slow_receiver() {
     program.ranks[1].blocks[0].steps.extend([step(Op::Copy, 0); 20]);
     let mut spans = Vec::new();
     let topology = Topology::new(wiring).unwrap();
-    timeline(&program, &topology, 8 << 20, Runtime::Agent, |span| spans.push(span)).unwrap();
+    timeline(&program, &topology, 8 << 20, &OWN_TILES, |span| spans.push(span)).unwrap();
     let first =
         |rank, tile| spans.iter().find(|s| (s.rank, s.tile, s.step) == (rank, tile, 0)).unwrap();
     assert!(first(0, 7).start_us >= first(1, 5).end_us);
@@ -165,7 +168,7 @@ fn hops_follow_the_data_and_not_the_order_of_steps() {
 #[test]
 fn faults_are_errors() {
     let fault = |program: &Program, wiring| {
-        simulate(program, &Topology::new(wiring).unwrap(), 64, Runtime::Agent).unwrap_err()
+        simulate(program, &Topology::new(wiring).unwrap(), 64, &OWN_TILES).unwrap_err()
     };
     assert_eq!(fault(&chain(2), Wiring::with_gpus(2)), SimulateError::NoRoute { from: 0, to: 1 });
     assert_eq!(fault(&chain(2), full(3, 1.0)), SimulateError::Ranks { ranks: 2, gpus: 3 });
@@ -198,7 +201,7 @@ fn no_damage_to_a_program_makes_the_simulator_panic() {
             5 => block.receive_from = None,
             _ => block.channel = rng.u32(..3),
         }
-        refused += usize::from(simulate(&program, &topology, 1 << 25, Runtime::Agent).is_err());
+        refused += usize::from(simulate(&program, &topology, 1 << 25, &OWN_TILES).is_err());
     }
     assert!(refused > 1_000, "{refused}");
 }
@@ -217,15 +220,15 @@ fn no_prediction_is_below_either_floor() {
         let protocol = [Protocol::Simple, Protocol::Ll, Protocol::Ll128][rng.usize(..3)];
         let mut program = ring(kind, ranks, rng.u32(1..20), protocol);
         program.tile_bytes = 16 << rng.u32(..18);
-        let (size, runtime) = (rng.u64(1..1000) << rng.u32(..25), Runtime::ALL[rng.usize(..4)]);
+        let (size, costs) =
+            (rng.u64(1..1000) << rng.u32(..25), [&NCCL_COSTS, &OWN_TILES][rng.usize(..2)]);
 
-        let Prediction { time_us, hops, .. } =
-            simulate(&program, &topology, size, runtime).unwrap();
+        let Prediction { time_us, hops, .. } = simulate(&program, &topology, size, costs).unwrap();
         let hop = |from| topology.route(from, (from + 1) % ranks).unwrap().bandwidth;
         let slowest = (0..ranks).map(hop).fold(f64::INFINITY, f64::min);
         assert_eq!(hops as usize, laps * (ranks - 1));
         assert!(time_us >= link_us(size * u64::from(hops) / ranks as u64, slowest));
-        assert!(time_us >= least_time_us(&topology, hops));
+        assert!(time_us >= least_time_us(&topology, hops, costs));
     }
 }
 

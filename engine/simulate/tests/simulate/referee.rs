@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use collsynth_formats::msccl_xml::{ImportOptions, import};
-use collsynth_formats::topology::{Options, named_with};
-use collsynth_model::{Calibration, Runtime, Topology, Wiring};
+use collsynth_model::{Calibration, Topology, Wiring};
 use collsynth_simulate::simulate;
+use collsynth_topology::{Options, named_with};
 
 use crate::needs::path_from;
 
@@ -44,7 +44,7 @@ fn hops_and_link_loads_are_the_referees_and_no_program_beats_its_ceilings() {
         let wiring = named_with(fabric, &options).unwrap().topology.wiring().clone();
         let calibration = Calibration { link_efficiency: Some(EFFICIENCY), latency_scale: None };
         let topology = Topology::new(Wiring { calibration, ..wiring }).unwrap();
-        let prediction = simulate(&program, &topology, SIZE, Runtime::Agent).unwrap();
+        let prediction = simulate(&program, &topology, SIZE, &crate::OWN_TILES).unwrap();
 
         let algbw = |time_us: f64| SIZE as f64 / time_us / 1e3 / EFFICIENCY;
         let share = algbw(prediction.time_us) / links.min(order);

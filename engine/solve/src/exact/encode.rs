@@ -4,11 +4,11 @@ use collsynth_model::{Arrival, Transfer};
 
 use super::copies::Copies;
 use super::instance::{Instance, Verdict};
-use super::linear::{Model, TooLarge, Variable, times};
 use super::network::Network;
 use super::ranks::Ranks;
 use super::search::Turn;
 use super::task::Address;
+use crate::linear::{Model, TooLarge, Variable, times};
 
 /// The variable that counts the chunks, of some kind, on one hop in one step.
 #[derive(Clone, Copy, Debug)]

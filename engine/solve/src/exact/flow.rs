@@ -9,9 +9,9 @@ use num_rational::Ratio;
 use super::copies::Copies;
 use super::encode::{Encoding, Send, limit_bandwidth, loads};
 use super::instance::Instance;
-use super::linear::{Column, Model, TooLarge, Variable};
 use super::milp;
 use super::search::Turn;
+use crate::linear::{Column, Model, TooLarge, Variable};
 
 /// The largest linear program, in terms, that a bound is worth.
 const MAX_BOUND_TERMS: usize = 60_000;

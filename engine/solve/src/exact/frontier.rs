@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::instance::{Algorithm, Instance, Verdict};
 use super::portfolio::Attempt;
 use super::search::{Search, Solver};
-use super::task::{ExactError, MAX_ROUNDS, MAX_STEPS, Shape, Task};
+use super::task::{ExactError, MAX_ROUNDS, MAX_STEPS, Summing, Task};
 
 /// A pass with the costly solvers leaves a number of steps after this many open questions.
 const OPEN_QUESTIONS: u32 = 2;
@@ -107,13 +107,13 @@ impl Task {
 
     fn chunk_counts(&self, max_chunks: u32) -> Vec<u32> {
         let ranks = self.network.ranks as u32;
-        let most = match self.forms[0].shape {
+        let most = match self.forms[0].summing {
             _ if self.steps_bound() == 0 => 1,
-            Shape::SharedSums => max_chunks.saturating_mul(ranks),
+            Summing::SharedSums => max_chunks.saturating_mul(ranks),
             _ => max_chunks,
         };
         let worth_trying = |&chunks: &u32| {
-            self.forms[0].shape != Shape::SharedSums
+            self.forms[0].summing != Summing::SharedSums
                 || chunks <= MAX_DIRECT_CHUNKS
                 || chunks % ranks == 0
         };

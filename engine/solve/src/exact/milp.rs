@@ -1,11 +1,10 @@
 //! Gives a model to HiGHS.
 
-use highs::{HighsModelStatus, HighsSolutionStatus, RowProblem};
+use highs::{HighsModelStatus, HighsSolutionStatus};
 
 use super::instance::Verdict;
-use super::linear::Model;
 use super::search::Turn;
-use crate::highs::minimiser;
+use crate::linear::Model;
 
 /// The largest model, in terms. HiGHS reads its clock seldom, so a larger one overruns a budget.
 pub const MAX_TERMS: usize = 100_000;
@@ -14,19 +13,7 @@ const NODES: u64 = 25;
 
 /// The values of a solution of least cost. With no costs, that is any solution.
 pub fn solve(model: &Model, turn: Turn) -> Verdict<Vec<f64>> {
-    let mut problem = RowProblem::new();
-    let columns: Vec<_> = (model.columns.iter())
-        .map(|column| {
-            problem.add_column_with_integrality(column.cost, 0.0..=column.most, column.whole)
-        })
-        .collect();
-    for row in &model.rows {
-        let most = f64::from(row.bound);
-        let least = if row.exact { most } else { f64::NEG_INFINITY };
-        let terms = row.terms.iter().map(|&(variable, factor)| (columns[variable], factor.into()));
-        problem.add_row(least..=most, terms);
-    }
-    let Some(mut highs) = minimiser(problem, turn.time_limit()) else { return Verdict::Unknown };
+    let Some(mut highs) = model.for_highs(turn.time_limit()) else { return Verdict::Unknown };
     highs.set_option("random_seed", (turn.seed() % (1 << 30)) as i32);
     highs.set_option("mip_max_nodes", turn.work(NODES).min(1 << 30) as i32);
     let Ok(solved) = highs.try_solve() else { return Verdict::Unknown };

@@ -12,7 +12,6 @@ mod encode;
 mod flow;
 mod frontier;
 mod instance;
-mod linear;
 mod milp;
 mod network;
 mod portfolio;
@@ -25,11 +24,11 @@ mod symmetry;
 mod task;
 
 use std::ops::ControlFlow;
-use std::time::Instant;
 
 use collsynth_compile::compile;
 use collsynth_model::{Plan, Request};
-use collsynth_synthesize::{Offer, SynthesisError, plan_program, plan_schedule};
+use collsynth_synthesize::{Effort, Method, SynthesisError, plan_schedule};
+use collsynth_target::adopt;
 use collsynth_verify::Verified;
 pub use frontier::{Frontier, Optimality, Point, Scope};
 pub use instance::{Algorithm, Instance, Verdict};
@@ -43,24 +42,44 @@ const GPUS_UNASKED: usize = 16;
 /// More chunks gain little bandwidth, and cost more steps in the program.
 const MAX_CHUNKS: u32 = 12;
 
-/// Offers the points of the frontier as they are found, each with the name of its method.
-pub(crate) fn improve(request: &Request, deadline: Instant, offer: &mut Offer) {
-    let (solver, passes) = match request.method.as_deref().map(Solver::named) {
-        None if request.topology.gpus() <= GPUS_UNASKED => (Solver::Portfolio, 2),
-        Some(Some(solver)) => (solver, 5),
-        _ => return,
-    };
-    let Ok(task) = Task::new(request, None) else { return };
-    let scope = Scope { max_chunks: MAX_CHUNKS, pipeline: None, scratch: None, passes };
-    let mut on_point = |algorithm: &Algorithm| {
-        // Separate sums are no schedule of the collective that was asked for.
-        if algorithm.schedule.collective != request.collective {
-            return ControlFlow::Continue(());
-        }
-        offer(algorithm.schedule.clone(), solver.name())
-    };
-    task.frontier(scope, &Search { solver, seed: 0, deadline }, &mut on_point)
-        .expect("only a pipeline can be out of range");
+impl Method for Solver {
+    fn name(&self) -> &'static str {
+        Solver::name(*self)
+    }
+
+    fn takes(&self, request: &Request) -> bool {
+        request.topology.gpus() <= task::MOST_EXACT_GPUS
+    }
+
+    fn is_worthwhile(&self, request: &Request) -> bool {
+        *self == Solver::Portfolio && request.topology.gpus() <= GPUS_UNASKED
+    }
+
+    fn leaves_sum_order_open(&self) -> bool {
+        true
+    }
+
+    /// Offers the points of the frontier as they are found.
+    fn offer(&self, search: &mut collsynth_synthesize::Search) {
+        let request = search.pricing.request;
+        let (Ok(task), Some(deadline)) = (Task::new(request, None), search.effort.deadline) else {
+            return;
+        };
+        // There are many points, so each gets no more tuning than a first plan.
+        search.effort = Effort { deadline: Some(deadline), ..Effort::QUICK };
+        let passes = if request.method.is_some() { 5 } else { 2 };
+        let scope = Scope { max_chunks: MAX_CHUNKS, pipeline: None, scratch: None, passes };
+        let mut on_point = |algorithm: &Algorithm| {
+            // Separate sums are no schedule of the collective that was asked for.
+            if algorithm.schedule.collective != request.collective {
+                return ControlFlow::Continue(());
+            }
+            search.add(self, [algorithm.schedule.clone()]);
+            search.publish_best()
+        };
+        task.frontier(scope, &Search { solver: *self, seed: 0, deadline }, &mut on_point)
+            .expect("only a pipeline can be out of range");
+    }
 }
 
 impl Algorithm {
@@ -70,6 +89,6 @@ impl Algorithm {
             return plan_schedule(request, self.schedule.clone(), self.method);
         }
         let program = compile(&self.schedule, &request.topology, &Default::default())?;
-        plan_program(request, separate::rejoin(program, &request.collective), self.method)
+        Ok(adopt(request, separate::rejoin(program, &request.collective), self.method)?)
     }
 }

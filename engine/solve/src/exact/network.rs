@@ -1,7 +1,8 @@
 //! A topology as the exact search sees it: hops between GPUs, and limits in chunks per round.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
+use collsynth_model::graph;
 use collsynth_model::{Rank, Topology};
 
 use super::ranks::Ranks;
@@ -54,27 +55,17 @@ struct Limit {
 
 impl Network {
     pub fn new(ranks: usize, hops: Vec<Hop>, capacity: Vec<u32>) -> Self {
-        let mut leaving = vec![Vec::new(); ranks];
+        let mut peers = vec![Vec::new(); ranks];
         let mut entering = vec![Vec::new(); ranks];
         let mut between = vec![None; ranks * ranks];
         for (index, hop) in hops.iter().enumerate() {
-            leaving[hop.from].push(index);
+            peers[hop.from].push(hop.to);
             entering[hop.to].push(index);
             between[hop.from * ranks + hop.to] = Some(index);
         }
-        let mut distance = vec![FAR; ranks * ranks];
-        for (source, row) in distance.chunks_mut(ranks).enumerate() {
-            row[source] = 0;
-            let mut queue = VecDeque::from([source]);
-            while let Some(near) = queue.pop_front() {
-                for far in leaving[near].iter().map(|&hop| hops[hop].to) {
-                    if row[far] == FAR {
-                        row[far] = row[near] + 1;
-                        queue.push_back(far);
-                    }
-                }
-            }
-        }
+        let distance = graph::all_hops(&peers).into_iter().flatten();
+        let distance =
+            distance.map(|hops| if hops == graph::UNREACHED { FAR } else { hops.into() }).collect();
         Self { ranks, hops, capacity, entering, between, distance }
     }
 

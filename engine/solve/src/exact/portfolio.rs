@@ -8,7 +8,7 @@ use super::copies::{Copies, played_backwards};
 use super::flow::{self, Horizon};
 use super::instance::{Algorithm, Instance, Verdict};
 use super::search::{Search, Solver, Turn};
-use super::task::{ExactError, Form, MAX_STEPS, Shape, Task};
+use super::task::{ExactError, Form, MAX_STEPS, Summing, Task};
 use super::{compose, encode, milp, reroute, smt};
 
 /// Work at this level outlasts any budget.
@@ -164,8 +164,8 @@ fn solve_form(task: &Task, form: &Form, instance: &Instance, turn: Turn) -> Verd
     let Some(copies) = task.copies(form, instance.chunks) else {
         return solve_sums(task, form, instance, turn);
     };
-    let forwards = |transfers| match form.shape {
-        Shape::Sums => played_backwards(transfers, instance.steps),
+    let forwards = |transfers| match form.summing {
+        Summing::Sums => played_backwards(transfers, instance.steps),
         _ => transfers,
     };
     let fits = |transfers: &[Transfer]| {
@@ -176,7 +176,7 @@ fn solve_form(task: &Task, form: &Form, instance: &Instance, turn: Turn) -> Verd
 }
 
 fn solve_sums(task: &Task, form: &Form, instance: &Instance, turn: Turn) -> Verdict<Found> {
-    if form.shape == Shape::SharedSums
+    if form.summing == Summing::SharedSums
         && let Some(found) = compose::search(task, form, instance, turn)
     {
         return Verdict::Sat(found);

@@ -2,9 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use collsynth_synthesize::EXACT_METHODS;
-
-/// In the order of [`EXACT_METHODS`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Solver {
     #[default]
@@ -19,7 +16,7 @@ impl Solver {
     pub const ALL: [Solver; 3] = [Solver::Portfolio, Solver::Smt, Solver::Milp];
 
     pub const fn name(self) -> &'static str {
-        EXACT_METHODS[self as usize]
+        ["exact", "smt", "milp"][self as usize]
     }
 
     pub fn named(name: &str) -> Option<Solver> {

@@ -4,8 +4,8 @@ use z3::ast::Bool;
 use z3::{Config, Params, SatResult};
 
 use super::instance::Verdict;
-use super::linear::Model;
 use super::search::Turn;
+use crate::linear::Model;
 
 /// The largest model, in terms, that Z3 holds in well under 200 MB.
 pub const MAX_TERMS: usize = 300_000;
@@ -31,11 +31,13 @@ fn solve_in_context(model: &Model, turn: Turn) -> Verdict<Vec<f64>> {
         solver.assert(pair[1].implies(&pair[0]));
     }
     for row in &model.rows {
-        for sign in if row.exact { &[1, -1][..] } else { &[1] } {
+        for (sign, bound) in
+            [(1, row.most), (-1, row.least)].into_iter().filter(|it| it.1.is_finite())
+        {
             let terms = row.terms.iter().flat_map(|&(variable, factor)| {
-                flags[variable].iter().map(move |flag| (flag, sign * factor))
+                flags[variable].iter().map(move |flag| (flag, sign * factor as i32))
             });
-            solver.assert(at_most(terms, sign * row.bound));
+            solver.assert(at_most(terms, sign * bound as i32));
         }
         if turn.search.is_over() {
             return Verdict::Unknown;
@@ -94,9 +96,9 @@ fn at_most<'a>(terms: impl Iterator<Item = (&'a Bool, i32)>, mut bound: i32) -> 
 mod tests {
     use std::time::{Duration, Instant};
 
-    use super::super::linear::times;
     use super::super::search::{Search, Solver};
     use super::*;
+    use crate::linear::times;
 
     fn turn(level: u32, seconds: f64) -> Turn {
         let deadline = Instant::now() + Duration::from_secs_f64(seconds);

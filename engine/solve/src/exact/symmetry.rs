@@ -250,7 +250,7 @@ impl<'a> Finder<'a> {
 
 #[cfg(test)]
 mod tests {
-    use collsynth_formats::topology::named;
+    use collsynth_topology::named;
 
     use super::*;
 

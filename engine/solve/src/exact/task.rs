@@ -3,7 +3,6 @@
 use std::sync::{Arc, OnceLock};
 
 use collsynth_model::{Collective, Rank, Request, Transfer};
-use collsynth_synthesize::MOST_EXACT_GPUS;
 use num_rational::Ratio;
 
 use super::bounds::{self, Bottleneck, Cuts, Farthest};
@@ -16,6 +15,8 @@ use super::search::Search;
 use super::separate;
 use super::symmetry::Symmetry;
 
+/// A set of ranks is one word.
+pub const MOST_EXACT_GPUS: usize = u64::BITS as usize;
 pub const MAX_STEPS: u32 = 256;
 pub const MAX_ROUNDS: u32 = 10_000;
 /// Ranks times chunks. The search keeps a place in a tree for each.
@@ -52,7 +53,7 @@ impl Address {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
+pub enum Summing {
     /// Nothing is added: allgather, alltoall, broadcast, gather, scatter.
     Copies,
     /// Each sum ends on one rank: reduce, reduce-scatter.
@@ -68,7 +69,7 @@ pub enum Shape {
 pub struct Form {
     pub collective: Collective,
     pub addresses: Vec<Address>,
-    pub shape: Shape,
+    pub summing: Summing,
     /// With one chunk.
     pub bottleneck: Bottleneck,
 }
@@ -93,18 +94,18 @@ impl Form {
         let all = |holds: fn(&Address) -> bool| {
             addresses.iter().all(|address| address.outputs.is_empty() || holds(address))
         };
-        let shape = if all(|address| address.inputs.len() == 1) {
-            Shape::Copies
+        let summing = if all(|address| address.inputs.len() == 1) {
+            Summing::Copies
         } else if !all(|address| address.common_sum() == Some(address.inputs)) {
-            Shape::PartialSums
+            Summing::PartialSums
         } else if all(|address| address.outputs.len() == 1) {
-            Shape::Sums
+            Summing::Sums
         } else {
-            Shape::SharedSums
+            Summing::SharedSums
         };
         let counted: Vec<_> = addresses.iter().map(|address| (address, 1)).collect();
         let bottleneck = cuts.bottleneck(network, &counted);
-        Self { collective, addresses, shape, bottleneck }
+        Self { collective, addresses, summing, bottleneck }
     }
 
     /// Whether no rank holds more chunks at once than the instance allows. A chunk is held from
@@ -165,7 +166,7 @@ impl Task {
         let distances = form.addresses.iter().map(|address| bounds::farthest(&network, address));
         let farthest = distances.max().unwrap_or_default();
         let mut forms = vec![form];
-        if forms[0].shape == Shape::PartialSums {
+        if forms[0].summing == Summing::PartialSums {
             forms.insert(0, Form::new(separate::sums_of(&request.collective), &network, &cuts));
         }
         let reversed = Arc::new(network.reversed());
@@ -227,14 +228,14 @@ impl Task {
 
     /// The form as a problem of copies, if it is one, forwards or backwards.
     pub(super) fn copies(&self, form: &Form, chunks: u32) -> Option<Copies> {
-        let network = match form.shape {
-            Shape::Copies => self.network.clone(),
-            Shape::Sums => self.reversed.clone(),
-            Shape::SharedSums | Shape::PartialSums => return None,
+        let network = match form.summing {
+            Summing::Copies => self.network.clone(),
+            Summing::Sums => self.reversed.clone(),
+            Summing::SharedSums | Summing::PartialSums => return None,
         };
         let demand = |(address, number): (&Address, u32)| {
             let (mut sources, mut targets) = (address.inputs, address.receivers());
-            if form.shape == Shape::Sums {
+            if form.summing == Summing::Sums {
                 std::mem::swap(&mut sources, &mut targets);
             }
             let chunks = (number * chunks..(number + 1) * chunks).collect();

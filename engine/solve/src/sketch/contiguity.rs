@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::linear::{Model, Variable};
 use super::ordering::Send;
+use crate::linear::{Model, Variable};
 use collsynth_synthesize::sketch::Problem;
 
 const MOST_CHUNKS_IN_A_MESSAGE: usize = 6;
@@ -51,12 +51,12 @@ pub fn steps(problem: &Problem, order: &[Send], time_limit: Duration) -> Vec<u32
 /// Whether each send travels with the one before it on its link.
 fn join(order: &[Send], link_before: &[Option<usize>], time_limit: Duration) -> Option<Vec<bool>> {
     let unit_us = order.iter().map(Send::end_us).reduce(f64::max)?;
-    let mut program = Model::default();
-    let last_arrival = program.real(1.0, 1.0, 1.0);
+    let mut program = Model::with_room_for(usize::MAX);
+    let last_arrival = program.real_from(1.0, 1.0, 1.0);
     let (mut times, mut flags) = (Vec::<Times>::new(), Vec::<Option<Variable>>::new());
     for (send, &before) in order.iter().zip(link_before) {
         let [start, sent, arrived] = [send.start_us, send.end_us(), send.end_us()]
-            .map(|us| program.real(0.0, 1.0, us / unit_us));
+            .map(|us| program.real_from(0.0, 1.0, us / unit_us));
         let mut later =
             |a, b, gap_us: f64| program.at_least([(a, 1.0), (b, -1.0)], gap_us / unit_us);
         later(sent, start, send.alpha_us + send.beta_us);
@@ -67,7 +67,7 @@ fn join(order: &[Send], link_before: &[Option<usize>], time_limit: Duration) -> 
         let flag = if let Some(ahead) = joinable.map(|ahead| times[ahead]) {
             later(start, ahead.start, 0.0);
             later(sent, ahead.sent, send.beta_us);
-            let joined = program.flag(0.0, false);
+            let joined = program.flag_from(0.0, false);
             program.at_least([(start, 1.0), (ahead.sent, -1.0), (joined, 1.0)], 0.0);
             program.at_least([(ahead.start, 1.0), (start, -1.0), (joined, -1.0)], -1.0);
             program.at_least([(ahead.arrived, 1.0), (arrived, -1.0), (joined, -1.0)], -1.0);
@@ -87,6 +87,6 @@ fn join(order: &[Send], link_before: &[Option<usize>], time_limit: Duration) -> 
             program.between(0.0, run, (MOST_CHUNKS_IN_A_MESSAGE - 1) as f64);
         }
     }
-    let solution = program.solve(time_limit)?;
-    Some(flags.into_iter().map(|flag| flag.is_some_and(|flag| solution.is_set(flag))).collect())
+    let solution = program.improve(super::GAP, time_limit)?;
+    Some(flags.into_iter().map(|flag| flag.is_some_and(|flag| solution[flag])).collect())
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use collsynth_model::Policy;
 use itertools::Itertools;
 
-use super::linear::{Model, Variable};
+use crate::linear::{Model, Variable};
 use collsynth_synthesize::sketch::{Chunk, Edge, Problem, Routes, tree_of};
 
 /// HiGHS reads its clock seldom, so a larger program would overrun the budget.
@@ -25,10 +25,10 @@ pub fn solve(problem: &Problem, starts: &[Routes], time_limit: Duration) -> Opti
     // Times are in shares of the start's, which keeps the factors near 1.
     let unit_us = time_us(problem, start);
     let loads = loads_us(problem, start).into_iter().map(|us| us / unit_us).collect_vec();
-    let mut program = Model::default();
-    let busiest = program.real(1.0, f64::INFINITY, loads.iter().copied().fold(0.0, f64::max));
+    let mut program = Model::with_room_for(usize::MAX);
+    let busiest = program.real_from(1.0, f64::INFINITY, loads.iter().copied().fold(0.0, f64::max));
     let start_depth = f64::from(depth(problem, start));
-    let deepest = program.real(level_us(problem) / unit_us, start_depth + 2.0, start_depth);
+    let deepest = program.real_from(level_us(problem) / unit_us, start_depth + 2.0, start_depth);
     let flags = (problem.chunks.iter().zip(start))
         .map(|(chunk, tree)| {
             add_chunk(&mut program, problem, chunk, tree, (deepest, start_depth + 2.0))
@@ -68,16 +68,17 @@ pub fn solve(problem: &Problem, starts: &[Routes], time_limit: Duration) -> Opti
             let inside = rows.filter(|&(resource, _)| problem.is_nvlink(resource));
             let at_start =
                 inside.clone().map(|(resource, _)| sign * loads[resource]).reduce(f64::max);
-            let extreme = program.real(sign * POLICY_WEIGHT, 2.0, at_start.map_or(0.0, f64::abs));
+            let extreme =
+                program.real_from(sign * POLICY_WEIGHT, 2.0, at_start.map_or(0.0, f64::abs));
             inside.for_each(|(_, row)| {
                 program.at_least(load(row, -sign).into_iter().chain([(extreme, sign)]), 0.0)
             });
         }
     }
 
-    let solution = program.solve(time_limit)?;
+    let solution = program.improve(super::GAP, time_limit)?;
     let trees = problem.chunks.iter().zip(flags).map(|(chunk, flags)| {
-        let chosen = chunk.edges.iter().zip(flags).filter(|&(_, flag)| solution.is_set(flag));
+        let chosen = chunk.edges.iter().zip(flags).filter(|&(_, flag)| solution[flag]);
         tree_of(chunk, &chosen.map(|(&edge, _)| edge).collect_vec())
     });
     Some(trees.collect())
@@ -93,7 +94,7 @@ fn add_chunk(
 ) -> Vec<Variable> {
     let is_taken =
         |edge: &Edge| start.iter().any(|taken| (taken.near, taken.far) == (edge.near, edge.far));
-    let flags = chunk.edges.iter().map(|edge| program.flag(0.0, is_taken(edge))).collect_vec();
+    let flags = chunk.edges.iter().map(|edge| program.flag_from(0.0, is_taken(edge))).collect_vec();
     let edges = || chunk.edges.iter().zip(flags.iter().copied());
     for rank in edges().map(|(edge, _)| edge.far).unique() {
         let entering = edges().filter(|(edge, _)| edge.far == rank).map(|(_, flag)| (flag, 1.0));
@@ -108,7 +109,8 @@ fn add_chunk(
     // A path's edges all lead on. A tree needs levels, which rule out cycles.
     if chunk.receiver.is_none() {
         let levels = problem.levels(start).into_iter();
-        let levels = levels.map(|level| program.real(0.0, most_levels, level.into())).collect_vec();
+        let levels =
+            levels.map(|level| program.real_from(0.0, most_levels, level.into())).collect_vec();
         for (edge, flag) in edges() {
             let terms =
                 [(levels[edge.far], 1.0), (levels[edge.near], -1.0), (flag, -1.0 - most_levels)];
@@ -131,7 +133,7 @@ fn add_peers(
     let weight = POLICY_WEIGHT / switched.len() as f64;
     for class in switched {
         let is_used = start.iter().flatten().any(|edge| edge.class == class);
-        let used = program.flag(if fewest { weight } else { -weight }, is_used);
+        let used = program.flag_from(if fewest { weight } else { -weight }, is_used);
         if fewest {
             users[class]
                 .iter()

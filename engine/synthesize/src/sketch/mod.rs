@@ -15,18 +15,42 @@ pub use problem::{Chunk, Edge, Hop, Problem, Routes, tree_of};
 pub use rules::Impossible;
 use rules::Rules;
 
-use crate::waves;
+use crate::{Method, Search, waves};
 
-/// For plans from the MILP stages.
-pub const METHOD: &str = "sketch";
-/// For the plans that those start from.
-pub const GREEDY_METHOD: &str = "sketch-greedy";
 /// How much dearer each level of a tree looks, from bandwidth alone to latency alone.
 const LEVEL_PENALTIES: [f64; 3] = [0.02, 0.5, 1e6];
 
 /// Routes that need no solver, from those best for bandwidth to those best for latency.
 pub fn greedy_routes(problem: &Problem) -> [Routes; 3] {
     LEVEL_PENALTIES.map(|penalty| greedy::route(problem, penalty))
+}
+
+/// Obeys a sketch with no solver.
+pub struct Greedy;
+
+impl Method for Greedy {
+    fn name(&self) -> &'static str {
+        Sketch::GREEDY_METHOD
+    }
+
+    fn takes(&self, request: &Request) -> bool {
+        request.sketch.is_some()
+    }
+
+    fn obeys_sketches(&self) -> bool {
+        true
+    }
+
+    fn offer(&self, search: &mut Search) {
+        let request = search.pricing.request;
+        let Some(Ok(sketched)) = request.sketch.as_ref().map(|it| Sketched::new(request, it))
+        else {
+            return;
+        };
+        let routes = |penalty| sketched.problems.iter().map(move |it| greedy::route(it, penalty));
+        let schedule = |penalty| sketched.levelled(&Vec::from_iter(routes(penalty)));
+        search.add(self, LEVEL_PENALTIES.map(schedule));
+    }
 }
 
 /// One problem, or two for an allreduce.
@@ -49,16 +73,6 @@ impl<'a> Sketched<'a> {
         Ok(Self { request, problems: problems.collect::<Result<_, _>>()? })
     }
 
-    /// Schedules that obey the sketch, with no solver.
-    pub fn greedy(&self) -> Vec<Schedule> {
-        let schedule = |penalty| {
-            self.levelled(&Vec::from_iter(
-                self.problems.iter().map(|problem| greedy::route(problem, penalty)),
-            ))
-        };
-        LEVEL_PENALTIES.map(schedule).into()
-    }
-
     /// `routes` has those of each problem.
     pub fn levelled(&self, routes: &[Routes]) -> Schedule {
         let phases = |waves| {
@@ -68,7 +82,9 @@ impl<'a> Sketched<'a> {
                 .map(move |(problem, routes)| problem.by_levels(routes, waves))
         };
         match self.request.collective.kind() {
-            Kind::Alltoall => waves::fewest_that_fit(|waves| self.joined(phases(waves))),
+            Kind::Alltoall => {
+                waves::fewest_that_fit(self.request.in_place, |waves| self.joined(phases(waves)))
+            }
             _ => self.joined(phases(1)),
         }
     }

@@ -1,10 +1,12 @@
 //! The chunks to route, the edges that each may take, and what an edge costs with all its images.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
-use collsynth_bound::time_us;
+use collsynth_model::graph;
 use collsynth_model::{Arrival, Crossings, Kind, LinkKind, Rank, Request, Sketch, Transfer};
 use collsynth_simulate::least_time_us;
+use collsynth_target::bound::time_us;
+use collsynth_target::target_of;
 use itertools::{Itertools, iproduct};
 use rustc_hash::FxHashMap;
 
@@ -239,7 +241,9 @@ impl<'a> Problem<'a> {
 
     /// The least that one more hop costs.
     pub fn hop_us(&self) -> f64 {
-        let least_us = |hops| least_time_us(&self.request.topology, hops);
+        let least_us = |hops| {
+            least_time_us(&self.request.topology, hops, target_of(self.request.runtime).costs())
+        };
         least_us(1) - least_us(0)
     }
 }
@@ -249,16 +253,10 @@ fn hops_from(
     gpus: usize,
     pairs: impl Iterator<Item = (Rank, Rank)>,
 ) -> Vec<Option<u32>> {
-    let (mut onward, mut hops) = (vec![Vec::new(); gpus], vec![None; gpus]);
+    let mut onward = vec![Vec::new(); gpus];
     pairs.for_each(|(near, far)| onward[near].push(far));
-    let mut queue = VecDeque::from([(start, 0)]);
-    while let Some((rank, distance)) = queue.pop_front() {
-        if hops[rank].is_none() {
-            hops[rank] = Some(distance);
-            queue.extend(onward[rank].iter().map(|&far| (far, distance + 1)));
-        }
-    }
-    hops
+    let hops = graph::hops(gpus, [start], |near| onward[near].iter().copied());
+    hops.into_iter().map(|hops| (hops != graph::UNREACHED).then_some(hops.into())).collect()
 }
 
 /// Of the chosen edges, those that the chunk needs, in the order of [`Routes`].

@@ -22,7 +22,7 @@ pub struct Member {
     settings: Vec<(String, String)>,
 }
 
-pub struct Machine {
+pub struct Node {
     pub gpu: &'static Gpu,
     /// By rank, as is the topology.
     pub members: Vec<Member>,
@@ -35,7 +35,7 @@ pub struct Machine {
     pub software: String,
 }
 
-impl Machine {
+impl Node {
     pub fn survey(
         session: &mut Session,
         gpu: &'static Gpu,

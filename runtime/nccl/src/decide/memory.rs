@@ -12,7 +12,7 @@ use collsynth_runtime::cuda::{Gpu, IpcHandle, Stream, made};
 use collsynth_runtime::{Area, Communicator, Error, Loaded, Lowered};
 use serde::{Deserialize, Serialize};
 
-use super::machine::{Machine, visible};
+use super::machine::{Node, visible};
 use super::session::{Session, Stop};
 use crate::chain::{Chain, Relaxed};
 use crate::meeting::{Presence, poll_for};
@@ -87,7 +87,7 @@ impl Memory {
     pub fn set_up<'a>(
         place: &'a mut Option<Self>,
         session: &mut Session,
-        machine: &Machine,
+        machine: &Node,
     ) -> Result<&'a mut Self, Stop> {
         if !place.as_ref().is_some_and(|memory| memory.is_connected) {
             // Twice: the peers unmap before the round, and so this rank can free after it.
@@ -108,7 +108,7 @@ impl Memory {
     fn connect(
         place: &mut Option<Self>,
         session: &mut Session,
-        machine: &Machine,
+        machine: &Node,
     ) -> Result<(), Stop> {
         let memory = match place {
             Some(memory) => Ok(memory),
@@ -121,7 +121,7 @@ impl Memory {
         Ok(())
     }
 
-    fn allocate(session: &Session, machine: &Machine) -> Result<Self, Box<dyn std::error::Error>> {
+    fn allocate(session: &Session, machine: &Node) -> Result<Self, Box<dyn std::error::Error>> {
         let (gpu, rank, ranks) = (machine.gpu, session.rank, machine.members.len());
         let (area, chain, stream) =
             (Area::for_job(ranks, machine.most_blocks), Chain::new(gpu)?, Stream::new(gpu)?);
@@ -170,7 +170,7 @@ impl Memory {
             .complete(|driver, stream| unsafe { driver.fill(self.address, 0, bytes, stream) })
     }
 
-    fn export(&self, machine: &Machine) -> Result<Export, Error> {
+    fn export(&self, machine: &Node) -> Result<Export, Error> {
         self.reset_counters()?;
         let mut export = Export { address: self.address, handle: Vec::new() };
         if machine.members.iter().any(|member| member.process != process::identity()) {
@@ -184,7 +184,7 @@ impl Memory {
 
     fn import(
         &mut self,
-        machine: &Machine,
+        machine: &Node,
         exports: &[Export],
     ) -> Result<(), Box<dyn std::error::Error>> {
         let Communicator { senders, areas, .. } = &mut self.communicator;

@@ -20,7 +20,7 @@ use collsynth_runtime::Error;
 use collsynth_runtime::cuda::{Gpu, is_done};
 use rustc_hash::FxHashMap;
 
-use self::machine::Machine;
+use self::machine::Node;
 pub use self::memory::{AbortWords, Memory};
 use self::plans::Offer;
 pub use self::race::Times;
@@ -47,7 +47,7 @@ pub struct Question {
 /// What the ranks of a communicator have set up together.
 pub struct Team {
     meeting: Meeting,
-    machine: Option<Machine>,
+    machine: Option<Node>,
     pub memory: Option<Memory>,
     /// By collective, root and size.
     offers: FxHashMap<(Kind, Rank, u64), Offer>,
@@ -228,7 +228,7 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
     }
     let machine = match &mut team.machine {
         Some(machine) => &*machine,
-        none => none.insert(Machine::survey(&mut session, gpu, settings)?),
+        none => none.insert(Node::survey(&mut session, gpu, settings)?),
     };
 
     let (key, picker) =

@@ -9,7 +9,7 @@ use collsynth_synthesize::{quick_for_job, refit_for_job};
 use collsynth_verify::verify;
 use serde::{Deserialize, Serialize};
 
-use super::machine::Machine;
+use super::machine::Node;
 use super::session::{Session, Stop};
 use super::staged::Staged;
 use crate::call::Class;
@@ -52,7 +52,7 @@ impl Candidate {
 /// The ranks take turns as `picker`, which spreads the work of planning.
 pub fn offer(
     session: &mut Session,
-    machine: &Machine,
+    machine: &Node,
     class: &Class,
     picker: Rank,
 ) -> Result<Offer, Stop> {
@@ -69,11 +69,11 @@ pub fn offer(
     offer.map_err(Stop::of_class_only)
 }
 
-fn collective(machine: &Machine, class: &Class) -> Result<Collective, Box<dyn Error>> {
+fn collective(machine: &Node, class: &Class) -> Result<Collective, Box<dyn Error>> {
     Ok(Collective::new(class.kind, machine.members.len(), class.root)?)
 }
 
-fn pick(machine: &Machine, class: &Class) -> Result<Pick, Box<dyn Error>> {
+fn pick(machine: &Node, class: &Class) -> Result<Pick, Box<dyn Error>> {
     let (blocks, job_ranks) = (machine.most_blocks, machine.job_ranks());
     let staged = machine
         .staged
@@ -102,7 +102,7 @@ fn pick(machine: &Machine, class: &Class) -> Result<Pick, Box<dyn Error>> {
 }
 
 fn prove(
-    machine: &Machine,
+    machine: &Node,
     class: &Class,
     file: &str,
     id: String,

@@ -10,7 +10,7 @@ use collsynth_runtime::tables::PACK_BYTES;
 use collsynth_runtime::{Cached, ExactData, LINE_BYTES};
 use serde::{Deserialize, Serialize};
 
-use super::machine::{Machine, visible};
+use super::machine::{Node, visible};
 use super::memory::Memory;
 use super::ready::Ready;
 use super::session::{Session, Stop};
@@ -47,7 +47,7 @@ impl Times {
     }
 }
 
-pub fn verdicts(machine: &Machine, plan: PlanId, class: &Class) -> Cached {
+pub fn verdicts(machine: &Node, plan: PlanId, class: &Class) -> Cached {
     let wiring = format!("{:?}", machine.topology.wiring());
     let key = format!("{} {} {plan} {class:?}", machine.software, machine.has_shared_process());
     Cached::new("verdicts", &[wiring.as_bytes(), key.as_bytes()])
@@ -89,7 +89,7 @@ impl Trial {
 pub fn run(
     session: &mut Session,
     memory: &Memory,
-    machine: &Machine,
+    machine: &Node,
     plan: &Ready,
     trial: &Trial,
     is_timed: bool,
@@ -114,7 +114,7 @@ pub fn run(
 fn borrow<'a>(
     stream: &'a Stream,
     bytes: u64,
-    machine: &Machine,
+    machine: &Node,
 ) -> Result<Borrowed<'a>, collsynth_runtime::Error> {
     let gpu = stream.gpu;
     if bytes > gpu.free_bytes()? / 2 {

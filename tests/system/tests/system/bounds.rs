@@ -1,7 +1,7 @@
 //! The bounds, against values that were computed elsewhere and against brute force.
 
-use collsynth_bound::bandwidth_bound;
 use collsynth_model::{Collective, Kind, Topology};
+use collsynth_target::bound::bandwidth_bound;
 use fastrand::Rng;
 
 use crate::{cluster, path_from, random};

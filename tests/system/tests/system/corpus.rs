@@ -1,8 +1,8 @@
 //! Other people's topology files, from the file to a verified plan.
 
-use collsynth_formats::topology::{Options, load, load_network};
 use collsynth_model::Kind;
 use collsynth_synthesize::quick;
+use collsynth_topology::{Options, load, load_network};
 
 use crate::{path_from, request};
 

@@ -1,6 +1,7 @@
 //! Dependencies point one way, as `docs/architecture.md` describes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// Every crate that goes into a package.
@@ -14,18 +15,20 @@ fn linked_into(package: &str) -> BTreeSet<String> {
 
 #[test]
 fn the_engine_has_no_network_no_database_and_no_async() {
+    const BELOW_TARGET: &[&str] = &["model", "compile", "formats", "simulate", "verify"];
     for (part, allowed) in [
         ("model", &[][..]),
         ("verify", &["model"]),
         ("simulate", &["model"]),
         ("compile", &["model", "verify"]),
-        ("bound", &["model", "simulate"]),
-        ("renumber", &["model", "compile", "simulate", "verify"]),
         ("formats", &["model", "verify"]),
-        ("profile", &["model", "simulate"]),
-        ("report", &["model", "profile", "simulate"]),
-        ("synthesize", &["model", "bound", "compile", "formats", "simulate", "verify"]),
-        ("solve", &["model", "bound", "compile", "formats", "simulate", "synthesize", "verify"]),
+        ("topology", &["model", "formats", "verify"]),
+        ("profile", &[BELOW_TARGET, &["target", "renumber", "topology"]].concat()),
+        ("target", BELOW_TARGET),
+        ("renumber", &[BELOW_TARGET, &["target"]].concat()),
+        ("report", &[BELOW_TARGET, &["target", "renumber", "topology", "profile"]].concat()),
+        ("synthesize", &[BELOW_TARGET, &["target", "renumber"]].concat()),
+        ("solve", &[BELOW_TARGET, &["target", "renumber", "synthesize"]].concat()),
     ] {
         for name in linked_into(&format!("collsynth-{part}")) {
             let is_allowed = match name.strip_prefix("collsynth-") {
@@ -68,4 +71,66 @@ fn what_is_loaded_into_a_job_has_no_solver_no_async_and_no_command_line() {
             assert!(!linked.contains(name), "{package} depends on {name}");
         }
     }
+}
+
+#[test]
+fn the_store_links_no_compiler_and_no_simulator() {
+    let ours =
+        linked_into("collsynth-store").into_iter().filter(|name| name.starts_with("collsynth"));
+    assert_eq!(Vec::from_iter(ours), ["collsynth-model", "collsynth-proto", "collsynth-verify"]);
+}
+
+/// The text of each file below a folder of the repository, by its path from there.
+fn sources(folder: &str) -> BTreeMap<PathBuf, String> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(folder);
+    let (mut found, mut waiting) = (BTreeMap::new(), vec![root.clone()]);
+    while let Some(path) = waiting.pop() {
+        if path.is_dir() {
+            waiting.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+        } else {
+            let text = std::fs::read_to_string(&path).unwrap();
+            let code = text.split("#[cfg(test)]").next().unwrap().to_owned();
+            found.insert(path.strip_prefix(&root).unwrap().to_owned(), code);
+        }
+    }
+    assert!(found.len() > 5, "{folder}");
+    found
+}
+
+#[test]
+fn synthesis_never_asks_which_runtime_it_serves() {
+    for (path, code) in ["engine/synthesize/src", "engine/solve/src"].into_iter().flat_map(sources)
+    {
+        for word in ["Runtime::", "reads_xml", "collsynth_formats", "Kernel"] {
+            assert!(!code.contains(word), "{} names {word}", path.display());
+        }
+    }
+}
+
+#[test]
+fn no_files_of_the_command_line_import_each_other_in_a_circle() {
+    let files = sources("cli/src").into_iter().map(|(path, code)| {
+        let name = path.with_extension("").to_str().unwrap().replace("/mod", "").replace('/', "::");
+        (name, code)
+    });
+    let files = BTreeMap::from_iter(files);
+    let imports = |name: &str| {
+        let parent = name.rsplit_once("::").map(|(parent, _)| parent);
+        let code =
+            files[name].replace("super::", &format!("crate::{}::", parent.unwrap_or("main")));
+        // A path leads to the deepest module that it names.
+        let paths = code.split("crate::").skip(1).filter_map(|path| {
+            files.keys().rfind(|module| path.starts_with(&format!("{module}::")))
+        });
+        let children = files.keys().filter(|module| module.starts_with(&format!("{name}::")));
+        BTreeSet::from_iter(paths.chain(children))
+    };
+    let mut left = BTreeMap::from_iter(files.keys().map(|name| (name, imports(name))));
+    assert!(left.values().map(BTreeSet::len).sum::<usize>() > files.len());
+    while let Some(&free) =
+        left.keys().find(|&name| left[name].iter().all(|it| !left.contains_key(it)))
+    {
+        left.remove(free);
+    }
+    assert!(left.is_empty(), "{left:#?}");
 }

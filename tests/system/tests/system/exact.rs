@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use collsynth_formats::topology::{MSCCL_UNIT, read_msccl};
+use collsynth_formats::msccl_json::{MSCCL_UNIT, read_msccl};
 use collsynth_model::{Collective, Kind, Request};
 use collsynth_solve::exact::{Instance, Search, Solver, Task, Verdict};
 use collsynth_synthesize::quick;

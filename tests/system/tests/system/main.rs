@@ -14,13 +14,16 @@ mod random;
 mod referee;
 mod renumber;
 mod results;
+mod search;
 mod sketch;
+mod snapshots;
 
 use std::time::Duration;
 
-use collsynth_formats::topology::{Options, named_with};
 use collsynth_model::{Collective, Kind, Plan, Request, Runtime, Topology};
-use collsynth_simulate::{Prediction, simulate};
+use collsynth_simulate::Prediction;
+use collsynth_target::simulate;
+use collsynth_topology::{Options, named_with};
 use collsynth_verify::Verified;
 use needs::path_from;
 
@@ -50,7 +53,8 @@ fn share_by_links(plan: &Plan) -> f64 {
 fn deep(first: &Verified<Plan>, seconds: u64) -> Vec<Plan> {
     let mut found = Vec::new();
     let budget = Duration::from_secs(seconds);
-    let faults = collsynth_solve::deep(first, budget, &mut |plan| found.push(plan.into_inner()));
+    let faults =
+        collsynth_solve::deep(first, budget, &mut |plan| found.push(plan.into_inner())).faults;
     assert!(faults.is_empty(), "{faults:?}");
     found
 }

@@ -2,7 +2,8 @@
 
 use collsynth_agent::wrong_elements_on_host;
 use collsynth_model::{Kind, Plan, Request, Runtime, Sketch};
-use collsynth_synthesize::{SynthesisError, plan_program, quick};
+use collsynth_synthesize::quick;
+use collsynth_target::{TargetError, adopt};
 use collsynth_verify::verify;
 use itertools::iproduct;
 
@@ -23,7 +24,8 @@ fn assert_runs(Plan { request, program, .. }: &Plan) {
 
 #[test]
 fn the_first_plan_runs_at_its_size() {
-    let kinds = Kind::STANDARD.into_iter().filter(|&kind| Runtime::Azure.runs(kind));
+    let kinds =
+        Kind::STANDARD.into_iter().filter(|&kind| collsynth_formats::msccl_xml::has_kind(kind));
     for (name, kind, size) in iproduct!(["dgx1", "mesh:2x3"], kinds, [128, GIB]) {
         let plan = quick(&for_azure(name, kind, size)).unwrap();
         assert_runs(&plan);
@@ -53,8 +55,8 @@ fn a_program_that_would_not_run_is_refused_or_replaced() {
     let request = for_azure("full:3", Kind::Allreduce, 1 << 16);
     let ring = Request { runtime: Runtime::Agent, method: Some("ring".into()), ..request.clone() };
     let thirds = quick(&ring).unwrap().into_inner();
-    let submitted = plan_program(&request, thirds.program.clone(), "submitted");
-    assert!(matches!(submitted, Err(SynthesisError::Indivisible { .. })));
+    let submitted = adopt(&request, thirds.program.clone(), "submitted");
+    assert!(matches!(submitted, Err(TargetError::Indivisible { .. })));
 
     let stored = verify(Plan { request, predicted_us: 0.0, ..thirds }).unwrap();
     assert_runs(&deep(&stored, 2)[0]);

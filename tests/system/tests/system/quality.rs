@@ -1,9 +1,9 @@
 //! How near the quick stage comes to the bound, and with how many hops.
 
 use collsynth_compile::compile;
-use collsynth_formats::topology::{Options, named_with, parse_bandwidth};
 use collsynth_model::{Kind, Plan, Request, Runtime, Topology};
 use collsynth_synthesize::{quick, runners_up};
+use collsynth_topology::{Options, named_with, parse_bandwidth};
 use fastrand::Rng;
 
 use crate::{GIB, cluster, deep, prediction, random, request, share_by_links};

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::process::Command;
 
-use collsynth_bound::bandwidth_bound;
 use collsynth_formats::msccl_xml::{ExportOptions, export};
 use collsynth_model::{Collective, Kind, Request};
 use collsynth_synthesize::quick;
+use collsynth_target::bound::bandwidth_bound;
 use itertools::iproduct;
 use serde_json::Value;
 

@@ -66,11 +66,11 @@ fn a_schedule_verifies_under_any_options() {
         let request = random_request(kind, in_place, rng.usize(2..=8), &mut rng);
         let schedule = quick(&request).unwrap().schedule.clone().unwrap();
         for _ in 0..4 {
-            let [stages, lanes, split, max_count] = [(); 4].map(|()| rng.u32(1..=4));
+            let [phases, lanes, split, max_count] = [(); 4].map(|()| rng.u32(1..=4));
             let either_placement = !in_place && rng.bool();
             let options = Options {
                 in_place,
-                stages,
+                phases,
                 lanes,
                 split,
                 either_placement,

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use collsynth_formats::topology::{self, Options, load_sketch, read_sketch};
+use collsynth_formats::sketch::{load_sketch, read_sketch};
 use collsynth_model::{Buffer, Crossings, Kind, Plan, Policy, Request, Sketch, Topology};
 use collsynth_synthesize::quick;
+use collsynth_topology as topology;
+use collsynth_topology::Options;
 use itertools::Itertools;
 
 use crate::{GIB, cluster, deep, path_from, request};

@@ -3,7 +3,8 @@
 use anyhow::Context;
 use collsynth_client::v1;
 use collsynth_client::v1::topology_source::Source;
-use collsynth_formats::topology::{self, Node, Options};
+use collsynth_topology as topology;
+use collsynth_topology::{Node, Options};
 
 #[derive(clap::Args)]
 #[group(id = "wiring")]

@@ -1,0 +1,73 @@
+//! What a method is, and those that need no solver.
+
+mod classic;
+mod forest;
+mod levels;
+mod overlay;
+mod packed;
+mod packing;
+mod paths;
+mod prices;
+mod trees;
+
+use classic::Classic;
+use collsynth_model::Request;
+pub use overlay::Overlay;
+use packed::Packed;
+
+use crate::Search;
+
+/// In the order of their turns. A later method sees what the earlier ones have offered.
+pub const METHODS: &[&dyn Method] = &[
+    &Classic::AllPairs,
+    &Classic::Doubling,
+    &Classic::Hierarchical,
+    &Classic::Ring,
+    &Packed::Trees,
+    &Packed::Flow,
+    &crate::sketch::Greedy,
+];
+
+/// Anything that offers schedules for a request, within counted work. It never prices them.
+pub trait Method: Sync {
+    fn name(&self) -> &'static str;
+
+    /// Gives its schedules to [`Search::add`].
+    fn offer(&self, search: &mut Search);
+
+    /// Whether it could have a schedule, as far as that is quick to tell.
+    fn takes(&self, _: &Request) -> bool {
+        true
+    }
+
+    /// Whether it gets a turn where no method is named.
+    fn is_worthwhile(&self, _: &Request) -> bool {
+        true
+    }
+
+    fn obeys_sketches(&self) -> bool {
+        false
+    }
+
+    /// Whether it sends neighbouring parts together on purpose. Otherwise that is an accident of the
+    /// numbering, on which a first plan must not depend.
+    fn joins_parts(&self) -> bool {
+        false
+    }
+
+    /// Whether its ranks may add in different orders. Such a schedule is dropped, and is no fault.
+    fn leaves_sum_order_open(&self) -> bool {
+        false
+    }
+}
+
+/// Stands for the method of a schedule that is already there.
+pub struct Given(pub &'static str);
+
+impl Method for Given {
+    fn name(&self) -> &'static str {
+        self.0
+    }
+
+    fn offer(&self, _: &mut Search) {}
+}

@@ -1,0 +1,41 @@
+//! A schedule that waits to be tried, with the figures that need no compiling.
+
+use collsynth_compile::Traffic;
+use collsynth_model::{Request, Schedule};
+use collsynth_simulate::least_time_us;
+use collsynth_target::Pricing;
+use collsynth_target::bound::time_us;
+
+pub struct Candidate {
+    pub schedule: Schedule,
+    pub method: &'static str,
+    pub joins_parts: bool,
+    pub leaves_sum_order_open: bool,
+    pub traffic: Traffic,
+    /// How long the busiest link is busy.
+    pub link_us: f64,
+    /// The least time for its steps, at any size.
+    pub latency_us: f64,
+}
+
+impl Candidate {
+    pub fn new(pricing: &Pricing, schedule: Schedule) -> Self {
+        let Request { topology, collective, .. } = pricing.request;
+        let traffic = Traffic::of(&schedule, topology);
+        let buffer_chunks = collective.parts() as f64 * f64::from(schedule.chunks);
+        Self {
+            link_us: time_us(pricing.request, buffer_chunks / traffic.busiest_link(topology)),
+            latency_us: least_time_us(topology, traffic.steps(), pricing.target.costs()),
+            schedule,
+            method: "",
+            joins_parts: true,
+            leaves_sum_order_open: false,
+            traffic,
+        }
+    }
+
+    /// Its time if nothing but links and hops cost any.
+    pub fn ideal_us(&self) -> f64 {
+        self.link_us + self.latency_us
+    }
+}

@@ -1,0 +1,184 @@
+//! The one search. Methods add schedules, and it finds the program with the best [`Score`].
+
+mod candidate;
+mod effort;
+mod options;
+mod trials;
+
+use std::fmt;
+use std::ops::ControlFlow;
+
+pub use candidate::Candidate;
+use collsynth_compile::Options;
+use collsynth_model::{Plan, Program, Schedule, Score};
+use collsynth_simulate::Prediction;
+use collsynth_target::{Pricing, TargetError, prove};
+use collsynth_verify::Verified;
+pub use effort::Effort;
+pub use options::first_options;
+
+use crate::{Method, SynthesisError, divide, is_finished};
+
+/// A new plan must be better by this factor to replace one that users may already hold.
+const WORTH_REPLACING: f64 = 1.005;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ending {
+    AtBound,
+    #[default]
+    NothingLeft,
+    OutOfWork,
+    OutOfTime,
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NothingLeft => "nothing that is left could be notably better",
+            Self::AtBound => "the plan is within 1% of its bound",
+            Self::OutOfWork => "its work is spent",
+            Self::OutOfTime => "its time is up",
+        })
+    }
+}
+
+/// What a search has tried, and why it ended.
+#[derive(Debug, Default)]
+pub struct Trace {
+    pub lines: Vec<String>,
+    pub ending: Ending,
+    /// Schedules that failed to compile, verify or simulate. Each is a bug of ours.
+    pub faults: Vec<String>,
+}
+
+/// A schedule with its best program.
+pub struct Found {
+    pub schedule: Schedule,
+    pub method: &'static str,
+    pub leaves_sum_order_open: bool,
+    pub options: Options,
+    pub program: Program,
+    pub prediction: Prediction,
+}
+
+impl Found {
+    pub fn into_plan(self, pricing: &Pricing) -> Plan {
+        let method = self.method;
+        self.into_plan_by(method, pricing)
+    }
+
+    pub fn into_plan_by(self, method: &str, pricing: &Pricing) -> Plan {
+        let (schedule, layout) = (Some(self.schedule), self.options.layout());
+        Plan { schedule, layout, ..pricing.plan(self.program, method, &self.prediction) }
+    }
+}
+
+pub struct Search<'a> {
+    pub pricing: Pricing<'a>,
+    pub effort: Effort,
+    pub(crate) is_renumbered: bool,
+    pub(crate) trace: Trace,
+    candidates: Vec<Candidate>,
+    to_beat: Score,
+    is_finished: bool,
+    on_better: Option<&'a mut dyn FnMut(Verified<Plan>)>,
+}
+
+impl<'a> Search<'a> {
+    pub(crate) fn new(pricing: Pricing<'a>, effort: Effort) -> Self {
+        Self {
+            pricing,
+            effort,
+            is_renumbered: false,
+            trace: Trace::default(),
+            candidates: Vec::new(),
+            to_beat: Score::WORST,
+            is_finished: false,
+            on_better: None,
+        }
+    }
+
+    pub(crate) fn improve_on(&mut self, plan: &Plan, on_better: &'a mut dyn FnMut(Verified<Plan>)) {
+        (self.to_beat, self.on_better) = (plan.score, Some(on_better));
+    }
+
+    /// Those that have been added, and not yet tried.
+    pub fn candidates(&self) -> &[Candidate] {
+        &self.candidates
+    }
+
+    /// A schedule that the runtime would not run gives way to the nearest that it would.
+    pub fn add(&mut self, method: &dyn Method, schedules: impl IntoIterator<Item = Schedule>) {
+        for schedule in schedules {
+            let runnable = match self.pricing.request.most_chunks() {
+                Some(most) if !most.is_multiple_of(schedule.chunks) => {
+                    divide::cuts(&schedule, most, self.effort.transfers)
+                }
+                _ => vec![schedule],
+            };
+            for schedule in runnable {
+                let new = Candidate {
+                    joins_parts: method.joins_parts() || !self.is_renumbered,
+                    leaves_sum_order_open: method.leaves_sum_order_open(),
+                    method: method.name(),
+                    ..Candidate::new(&self.pricing, schedule)
+                };
+                // One with another's traffic would only use up tries.
+                let is_like = |known: &Candidate| {
+                    known.traffic.is_like(&new.traffic)
+                        && known.schedule.chunks == new.schedule.chunks
+                };
+                if !self.candidates.iter().any(is_like) {
+                    self.candidates.push(new);
+                }
+            }
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_finished || self.effort.is_over()
+    }
+
+    /// Tries what has been added.
+    pub(crate) fn best(&mut self) -> Result<Option<Found>, SynthesisError> {
+        let to_beat_us = self.to_beat.cost_to_beat_us() / WORTH_REPLACING;
+        let candidates = std::mem::take(&mut self.candidates);
+        trials::Trials::new(&self.pricing, &self.effort, candidates)
+            .best(to_beat_us, &mut self.trace)
+    }
+
+    /// In the deep stage: tries what has been added, and reports a plan that is worth replacing the
+    /// last. A method that finds schedules one by one calls this after each.
+    pub fn publish_best(&mut self) -> ControlFlow<()> {
+        let method = self.candidates.last().map_or("", |last| last.method);
+        if let Err(error) = self.try_to_publish() {
+            self.trace.faults.push(format!("{method}: {error}"));
+        }
+        if self.is_finished {
+            self.trace.ending = Ending::AtBound;
+        } else if self.effort.is_over() {
+            self.trace.ending = Ending::OutOfTime;
+        }
+        if self.is_over() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn try_to_publish(&mut self) -> Result<(), SynthesisError> {
+        let Some(found) = self.best()? else { return Ok(()) };
+        let (is_open, plan) = (found.leaves_sum_order_open, found.into_plan(&self.pricing));
+        let to_beat_us = self.to_beat.cost_to_beat_us();
+        let gains =
+            to_beat_us.is_infinite() || plan.score.cost_to_beat_us() * WORTH_REPLACING < to_beat_us;
+        if plan.score >= self.to_beat || !gains {
+            return Ok(());
+        }
+        let plan = match prove(plan) {
+            Err(TargetError::SumOrder) if is_open => return Ok(()),
+            proved => proved?,
+        };
+        (self.to_beat, self.is_finished) = (plan.score, is_finished(&plan));
+        if let Some(on_better) = &mut self.on_better {
+            on_better(plan);
+        }
+        Ok(())
+    }
+}

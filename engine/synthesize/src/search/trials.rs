@@ -1,0 +1,244 @@
+//! Tries programs, the most promising first, until the work is spent or none could gain.
+//!
+//! A trial is a candidate with a way to compile it. What it promises is its guess, corrected by how
+//! far earlier guesses were off. A trial that is its candidate's best so far adds its neighbours.
+
+use collsynth_compile::{Options, compile};
+use collsynth_model::{Program, Score, Standing};
+use collsynth_simulate::{Prediction, replayed_tiles};
+use collsynth_target::{Pricing, TargetError};
+use itertools::Itertools;
+
+use super::options::{CHANGES, first_options, fitted, neighbours};
+use super::{Candidate, Effort, Ending, Found, Trace};
+use crate::SynthesisError;
+
+/// Compiling a transfer takes about as long as simulating this many steps.
+const STEPS_PER_TRANSFER: usize = 4;
+/// However large a request is, its further programs get no more work than this: some two seconds.
+/// A search in which nothing has fitted yet gives up here too.
+const MOST_STEPS: usize = 6_000_000;
+/// A trial that promises this many times the leader's cost is not made. Tuning seldom takes off more.
+const HOPELESS: f64 = 1.25;
+/// About how far a guess is off. So what is untried goes before more of the same, within this factor.
+const DOUBT: f64 = 1.1;
+/// Each failure makes a change this much less promising, so that three make it hopeless.
+const DISCOURAGEMENT: f64 = 1.04;
+
+#[derive(Clone, Copy)]
+struct Trial {
+    candidate: usize,
+    options: Options,
+    /// A formula's guess, or for a neighbour the time of the trial that it comes from.
+    guess_us: f64,
+    /// For a neighbour, which change made it.
+    change: Option<usize>,
+}
+
+pub struct Trials<'a> {
+    pricing: &'a Pricing<'a>,
+    effort: &'a Effort,
+    candidates: Vec<Candidate>,
+    waiting: Vec<Trial>,
+    /// With their times and scores, if they fitted.
+    tried: Vec<(Trial, Option<(f64, Score)>)>,
+    /// For each change, how often it has failed since it last gained.
+    failures: [i32; CHANGES],
+    leader: Option<(Trial, Score, Program, Prediction)>,
+}
+
+impl<'a> Trials<'a> {
+    pub fn new(pricing: &'a Pricing<'a>, effort: &'a Effort, candidates: Vec<Candidate>) -> Self {
+        let (waiting, tried) = (Vec::new(), Vec::new());
+        Self { pricing, effort, candidates, waiting, tried, failures: [0; CHANGES], leader: None }
+    }
+
+    /// Leaves out what could not cost less than `to_beat_us`.
+    pub fn best(
+        mut self,
+        to_beat_us: f64,
+        trace: &mut Trace,
+    ) -> Result<Option<Found>, SynthesisError> {
+        let effort = self.effort;
+        // A candidate gets its options only once it could be the next to try.
+        let least = (0..self.candidates.len()).map(|index| (index, self.least_cost_us(index, 1.0)));
+        let mut unopened = least.rev().sorted_by(|a, b| b.1.total_cmp(&a.1)).collect_vec();
+        let (mut spent, mut allowed) = (0, 0);
+        trace.ending = Ending::NothingLeft;
+        while !effort.is_over() {
+            let has_lead = self.leading_score().standing() == Standing::Regular;
+            let lead_us = to_beat_us.min(self.leading_score().cost_to_beat_us());
+            let could_win =
+                |least_us| lead_us.is_infinite() || effort.could_save(least_us, lead_us);
+            let promises = self.waiting.iter().map(|trial| self.promise_us(trial));
+            let next = promises.enumerate().min_by(|a, b| a.1.total_cmp(&b.1));
+            let is_due = |&mut (_, least_us): &mut (usize, f64)| {
+                could_win(least_us) && next.is_none_or(|(_, promise_us)| least_us < promise_us)
+            };
+            if let Some((candidate, _)) = unopened.pop_if(is_due) {
+                let first = first_options(self.pricing, &self.candidates[candidate], effort.gap);
+                let trial =
+                    |(options, guess_us)| Trial { candidate, options, guess_us, change: None };
+                self.waiting.extend(first.into_iter().map(trial));
+                continue;
+            }
+            let Some((next, _)) = next.filter(|&(_, us)| !has_lead || us <= lead_us * HOPELESS)
+            else {
+                break;
+            };
+            let trial = self.waiting.remove(next);
+            let least_us = self.least_cost_us(trial.candidate, trial.options.protocol.payload());
+            let Some(trial) = could_win(least_us).then(|| self.completed(trial)).flatten() else {
+                continue;
+            };
+            let (work, old_score) = (self.work(&trial), self.leading_score());
+            let is_too_dear =
+                if has_lead { spent + work / 2 > allowed } else { spent > MOST_STEPS };
+            if is_too_dear {
+                trace.ending = Ending::OutOfWork;
+                // A cheaper one may still be afforded.
+                if spent >= allowed { break } else { continue }
+            }
+            trace.lines.push(self.run(trial)?);
+            spent += work;
+            if self.leading_score() < old_score {
+                // The budget is for improving on the first program that will do.
+                spent = if has_lead { spent } else { 0 };
+                let for_programs = (effort.programs * work).min(MOST_STEPS.max(10 * effort.steps));
+                allowed = allowed.max(effort.steps + for_programs);
+            }
+        }
+        Ok(self.leader.map(|(Trial { candidate, options, .. }, _, program, prediction)| {
+            let Candidate { schedule, method, leaves_sum_order_open, .. } =
+                self.candidates.swap_remove(candidate);
+            Found { schedule, method, leaves_sum_order_open, options, program, prediction }
+        }))
+    }
+
+    fn leading_score(&self) -> Score {
+        self.leader.as_ref().map_or(Score::WORST, |leader| leader.1)
+    }
+
+    fn cost_us(&self, candidate: usize, time_us: f64) -> f64 {
+        let Candidate { link_us, traffic, .. } = &self.candidates[candidate];
+        time_us + self.pricing.surcharge_us(time_us, *link_us, traffic.steps())
+    }
+
+    /// `payload` is the share of a link's bytes that are data.
+    fn least_cost_us(&self, candidate: usize, payload: f64) -> f64 {
+        let Candidate { link_us, latency_us, .. } = self.candidates[candidate];
+        self.cost_us(candidate, latency_us.max(link_us / payload))
+    }
+
+    /// An untried candidate is credited with the least error of any other. But that another
+    /// method's guess was too low says nothing about its own.
+    fn promise_us(&self, trial: &Trial) -> f64 {
+        if let Some(change) = trial.change {
+            let doubt = DOUBT * DISCOURAGEMENT.powi(self.failures[change]);
+            return self.cost_us(trial.candidate, trial.guess_us * doubt);
+        }
+        let style = |trial: &Trial| (trial.options.paired, trial.options.protocol, trial.change);
+        let (mut own, mut doubt, mut others) = (None, 1.0, None);
+        for (old, outcome) in self.tried.iter().filter(|(old, _)| style(old) == style(trial)) {
+            let Some(error) = outcome.map(|(time_us, _)| time_us / old.guess_us) else { continue };
+            let is_kin =
+                self.candidates[old.candidate].method == self.candidates[trial.candidate].method;
+            if old.candidate == trial.candidate {
+                (own, doubt) = (Some(error), doubt * DOUBT);
+            } else if is_kin || error < 1.0 {
+                others = Some(error.min(others.unwrap_or(error)));
+            }
+        }
+        self.cost_us(trial.candidate, trial.guess_us * own.or(others).unwrap_or(1.0) * doubt)
+    }
+
+    /// The leader's program serves for a trial that differs from it only in the tile.
+    fn compiled(&self, trial: &Trial) -> Option<&Program> {
+        let (Trial { candidate, options, .. }, _, program, _) = self.leader.as_ref()?;
+        let alike = Options { tile_bytes: options.tile_bytes, ..trial.options };
+        ((*candidate, *options) == (trial.candidate, alike)).then_some(program)
+    }
+
+    /// About what it takes to compile and price it, in simulated steps.
+    fn work(&self, trial: &Trial) -> usize {
+        let Options { split, tile_bytes, .. } = trial.options;
+        let schedule = &self.candidates[trial.candidate].schedule;
+        let chunks = schedule.collective.parts() as u64 * u64::from(schedule.chunks * split);
+        let tiles = (self.pricing.request.size / chunks).div_ceil(tile_bytes.into());
+        // Each rank takes some work, even with no transfers.
+        let transfers = schedule.transfers.len() * split as usize + schedule.collective.ranks();
+        let compiling = if self.compiled(trial).is_some() { 0 } else { STEPS_PER_TRANSFER };
+        transfers * (compiling + replayed_tiles(transfers, tiles))
+    }
+
+    /// `None` if it cannot fit, or has been tried.
+    fn completed(&self, mut trial: Trial) -> Option<Trial> {
+        if trial.change.is_some() {
+            trial.options = fitted(self.pricing, &self.candidates[trial.candidate], trial.options)?;
+        }
+        let is_same =
+            |old: &Trial| (old.candidate, old.options) == (trial.candidate, trial.options);
+        (!self.tried.iter().any(|(old, _)| is_same(old))).then_some(trial)
+    }
+
+    /// Returns a line for the trace.
+    fn run(&mut self, trial: Trial) -> Result<String, SynthesisError> {
+        let (Pricing { request, target, .. }, candidate) =
+            (self.pricing, &self.candidates[trial.candidate]);
+        let (chunks, steps) = (candidate.schedule.chunks, candidate.traffic.steps());
+        let line =
+            format!("{}, chunks {chunks}, steps {steps}, {}", candidate.method, trial.options);
+        let mut program = match self.compiled(&trial) {
+            Some(program) => Program { tile_bytes: trial.options.tile_bytes, ..program.clone() },
+            None => compile(&candidate.schedule, &request.topology, &trial.options)?,
+        };
+        let fits = match program.most_blocks_on_a_rank() > target.limits().blocks {
+            true => Err(TargetError::BeyondLimits(target.limits_in_words())),
+            false => target.fit(&mut program, request),
+        };
+        if let Err(misfit) = fits {
+            self.tried.push((trial, None));
+            return if misfit.is_refusal() {
+                Ok(format!("{line}: {misfit}"))
+            } else {
+                Err(misfit.into())
+            };
+        }
+        let prediction = self.pricing.predict(&program).map_err(TargetError::from)?;
+        let (time_us, score) =
+            (prediction.time_us, self.pricing.score(&program, candidate.method, &prediction));
+        self.learn(trial, &program, time_us, score);
+        let remark = match score < self.leading_score() {
+            _ if score.standing() == Standing::Bulky => ", with too much scratch",
+            true => ", the best so far",
+            false => "",
+        };
+        if score < self.leading_score() {
+            self.leader = Some((trial, score, program, prediction));
+        }
+        Ok(format!("{line}: {time_us:.1} us{remark}"))
+    }
+
+    fn learn(&mut self, trial: Trial, program: &Program, time_us: f64, score: Score) {
+        let is_sibling = |other: &Trial| other.candidate == trial.candidate;
+        let siblings = self.tried.iter().filter(|(old, _)| is_sibling(old));
+        let gains = siblings.filter_map(|&(_, outcome)| outcome).all(|(_, old)| score < old);
+        self.tried.push((trial, Some((time_us, score))));
+        if let Some(change) = trial.change {
+            self.failures[change] = if gains { 0 } else { self.failures[change] + 1 };
+        }
+        if score.standing() != Standing::Regular {
+            // Other options would not change that.
+            self.waiting.retain(|other| !is_sibling(other));
+        } else if gains {
+            let steps = program.blocks().flat_map(|(_, block)| &block.steps);
+            let longest = steps.filter(|step| step.op.sends()).map(|step| step.count).max();
+            let chunk_bytes = self.pricing.request.size / program.buffer_chunks();
+            let all = neighbours(self.pricing, trial.options, longest.unwrap_or(0), chunk_bytes);
+            self.waiting.retain(|other| other.change.is_none() || !is_sibling(other));
+            self.waiting.extend(all.into_iter().enumerate().filter_map(|(change, wish)| {
+                Some(Trial { options: wish?, guess_us: time_us, change: Some(change), ..trial })
+            }));
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Our kernel. In a job it may take less of a GPU, since the job computes beside its collectives.
+
+use collsynth_compile::Options;
+use collsynth_model::{Program, Protocol, RankProgram, Request, Runtime};
+use collsynth_simulate::{CostTable, GpuCosts};
+
+use crate::{LARGEST_MESSAGE, Limits, MOST_BLOCKS, Target, TargetError};
+
+/// A rank's room for all its incoming FIFOs under Simple.
+const JOB_FIFO_BYTES: u64 = 32 << 20;
+/// The same under LL, where flags double each message.
+const JOB_LL_FIFO_BYTES: u64 = 8 << 20;
+/// A rank's room for one tile of all its scratch chunks.
+const JOB_SCRATCH_BYTES: u64 = 20 << 20;
+/// A tile that is cut down to fit stays a whole number of cache lines.
+const LINE_BYTES: u64 = 128;
+
+/// Assumed to be as NCCL's were fitted, since the kernel has not been measured.
+static COSTS: CostTable = CostTable {
+    volta: GpuCosts::new(7.8, 0.35, 5.0, 20.0, 3.25),
+    ampere: GpuCosts::new(7.8, 0.35, 5.0, 20.0, 6.0),
+    hopper: GpuCosts::new(4.3, 0.2, 3.5, 40.0, 10.0),
+    blackwell: GpuCosts::new(7.1, 0.65, 5.0, 45.0, 14.0),
+    wait_us: 0.25,
+    block_start_us: 0.08,
+    fence_us: 1.0,
+    cuts_messages: false,
+};
+
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    blocks: usize,
+    /// There each rank picks its own placement, and FIFOs and scratch have a fixed size.
+    in_job: bool,
+}
+
+impl Kernel {
+    pub const ALONE: Self = Self { blocks: MOST_BLOCKS, in_job: false };
+}
+
+/// The request and the target for a plan in a job. One program serves both placements there.
+pub fn in_job(request: &Request, blocks: usize) -> (Request, impl Target + use<>) {
+    let request =
+        Request { in_place: false, runtime: Runtime::Agent, fewer_chunks: None, ..request.clone() };
+    (request, Kernel { blocks: blocks.min(MOST_BLOCKS), in_job: true })
+}
+
+impl Target for Kernel {
+    fn costs(&self) -> &'static CostTable {
+        &COSTS
+    }
+
+    /// Where blocks are not scarce, one is left for copies.
+    fn limits(&self) -> Limits {
+        let (blocks, talking_blocks) = (self.blocks, self.blocks - usize::from(!self.in_job));
+        Limits { blocks, talking_blocks, channels: u32::MAX, steps_per_block: usize::MAX }
+    }
+
+    fn limits_in_words(&self) -> String {
+        format!("{} blocks on a rank", self.blocks)
+    }
+
+    fn admit(&self, _: &Request) -> Result<(), TargetError> {
+        Ok(())
+    }
+
+    fn options(&self, request: &Request) -> Options {
+        Options { in_place: request.in_place, either_placement: self.in_job, ..Options::default() }
+    }
+
+    fn tiles(&self) -> &'static [u32] {
+        &[1 << 20, 512 << 10, 256 << 10, 128 << 10, 64 << 10, 32 << 10, 16 << 10]
+    }
+
+    fn largest_message(&self, options: &Options, connections: usize) -> u64 {
+        let room = self.in_job.then(|| fifo_slot_bytes(options.protocol, connections));
+        LARGEST_MESSAGE.min(room.unwrap_or(u64::MAX))
+    }
+
+    /// In a job, this cuts the tile down until FIFOs and scratch fit.
+    fn fit(&self, program: &mut Program, _: &Request) -> Result<(), TargetError> {
+        if self.in_job {
+            let tiles = program.ranks.iter().map(|rank| largest_tile(rank, program.protocol));
+            let most = tiles.min().unwrap_or(u64::MAX);
+            program.tile_bytes = (most - most % LINE_BYTES).min(program.tile_bytes.into()) as u32;
+        }
+        match program.tile_bytes {
+            0 => Err(TargetError::BeyondLimits("its scratch or its messages are too long".into())),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The payload of one message, if a rank's FIFOs share its room evenly.
+fn fifo_slot_bytes(protocol: Protocol, connections: usize) -> u64 {
+    let payload = if protocol == Protocol::Simple { JOB_FIFO_BYTES } else { JOB_LL_FIFO_BYTES / 2 };
+    payload / (connections.max(1) * protocol.fifo_depth()) as u64
+}
+
+fn largest_tile(rank: &RankProgram, protocol: Protocol) -> u64 {
+    let connections = rank.blocks.iter().filter(|block| block.receive_from.is_some()).count();
+    let steps = rank.blocks.iter().flat_map(|block| &block.steps);
+    let longest = steps.filter(|step| step.op.receives()).map(|step| step.count).max();
+    let by_fifos = longest.map(|count| fifo_slot_bytes(protocol, connections) / u64::from(count));
+    let by_scratch = JOB_SCRATCH_BYTES.checked_div(rank.scratch_chunks.into());
+    by_fifos.into_iter().chain(by_scratch).min().unwrap_or(u64::MAX)
+}

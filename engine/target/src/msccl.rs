@@ -1,0 +1,84 @@
+//! The three runtimes that read MSCCL XML. `formats` knows what their loaders take.
+
+use collsynth_compile::Options;
+use collsynth_formats::msccl_xml::{Dialect, MOST_ELEMENTS, MOST_RANKS, check_loads, has_kind};
+use collsynth_model::{Program, RankProgram, Request, Runtime, graph};
+use collsynth_simulate::{CostTable, GpuCosts};
+use collsynth_verify::verify;
+
+use crate::{LARGEST_MESSAGE, Limits, MOST_BLOCKS, Target, TargetError, check_transfers};
+
+/// They run on NCCL's primitives, and have not been measured apart from it.
+static COSTS: CostTable = CostTable {
+    volta: GpuCosts::new(7.8, 0.35, 5.0, 20.0, 3.25),
+    ampere: GpuCosts::new(7.8, 0.35, 5.0, 20.0, 6.0),
+    hopper: GpuCosts::new(4.3, 0.2, 3.5, 40.0, 10.0),
+    blackwell: GpuCosts::new(7.1, 0.65, 5.0, 45.0, 14.0),
+    wait_us: 0.25,
+    block_start_us: 0.08,
+    fence_us: 1.0,
+    cuts_messages: true,
+};
+
+pub struct Msccl(pub Runtime);
+
+impl Target for Msccl {
+    fn costs(&self) -> &'static CostTable {
+        &COSTS
+    }
+
+    fn limits(&self) -> Limits {
+        let Dialect { channels, steps_per_block, .. } = Dialect::of(self.0);
+        Limits { blocks: MOST_BLOCKS, talking_blocks: MOST_BLOCKS - 1, channels, steps_per_block }
+    }
+
+    fn limits_in_words(&self) -> String {
+        let steps = Dialect::of(self.0).steps_per_block;
+        format!(
+            "{MOST_BLOCKS} blocks on a rank, {steps} steps in a block, and {MOST_ELEMENTS} XML \
+             elements for a rank"
+        )
+    }
+
+    fn admit(&self, request: &Request) -> Result<(), TargetError> {
+        let (runtime, kind, gpus) = (self.0, request.collective.kind(), request.topology.gpus());
+        if !has_kind(kind) {
+            return Err(TargetError::NotInRuntime(runtime, kind));
+        }
+        if gpus > MOST_RANKS {
+            return Err(TargetError::TooManyRanks { runtime, gpus, limit: MOST_RANKS });
+        }
+        // A transfer is two steps, and relayed chunks are seldom neighbours that share them.
+        let hops = || graph::all_hops(&graph::peers(&request.topology, |_| true));
+        check_transfers(request, gpus * MOST_ELEMENTS / 2, hops)
+    }
+
+    fn options(&self, request: &Request) -> Options {
+        Options { in_place: request.in_place, ..Options::default() }
+    }
+
+    /// The XML has no tile size.
+    fn tiles(&self) -> &'static [u32] {
+        &[1 << 20]
+    }
+
+    /// Two blocks that both send a step in pieces before they receive would deadlock.
+    fn largest_message(&self, options: &Options, _: usize) -> u64 {
+        if options.paired { 0 } else { LARGEST_MESSAGE }
+    }
+
+    fn fit(&self, program: &mut Program, request: &Request) -> Result<(), TargetError> {
+        let (runtime, chunks) = (self.0, program.chunks);
+        // Counting is much quicker than the loader's checks.
+        let steps = |rank: &RankProgram| rank.blocks.iter().map(|b| b.steps.len()).sum::<usize>();
+        if program.ranks.iter().any(|rank| steps(rank) > MOST_ELEMENTS)
+            || program.most_steps_in_a_block() > Dialect::of(runtime).steps_per_block
+        {
+            return Err(TargetError::BeyondLimits(self.limits_in_words()));
+        }
+        check_loads(&verify(&*program)?, runtime, request.size)?;
+        let count = request.collective.floats_in_a_part(request.size);
+        let divides = request.runs(program);
+        divides.then_some(()).ok_or(TargetError::Indivisible { runtime, chunks, count })
+    }
+}

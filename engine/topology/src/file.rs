@@ -1,0 +1,66 @@
+//! Reads a file, and tells its format by its content.
+
+use collsynth_formats::input::{plain, without_surroundings};
+use collsynth_formats::msccl_json::{MSCCL_UNIT, read_msccl, topology_in};
+use serde_json::Value;
+
+use super::error::{Error, Result};
+use super::machine::{Machine, Origin};
+use super::network::slurm::is_slurm;
+use super::probed::{nccl_xml, nvidia_smi};
+use super::{Options, SlurmNetwork, json, taccl};
+
+pub(super) fn machine(text: &str, options: &Options) -> Result<Machine> {
+    let text = &*plain(text)?;
+    let json_start = if text.trim_start().starts_with('{') {
+        Some(0)
+    } else {
+        text.find("\n{")
+            .filter(|_| text.contains("\"links\"") || text.contains("\"gpus_per_node\""))
+    };
+    if let Some(start) = json_start {
+        from_json(&without_surroundings(text, start, "}"), options)
+    } else if nccl_xml::is_nccl_xml(text) {
+        nccl_xml::read(text, options)
+    } else if is_slurm(text) {
+        Err(Error::new(format!(
+            "this Slurm topology has {}, but does not say what GPUs a node has; give the node as \
+             the topology and this file as the network, as in \
+             `-t dgx-h100 --network topology.conf --hosts \"$SLURM_JOB_NODELIST\"`",
+            SlurmNetwork::parse(text)?.summary()
+        )))
+    } else if nvidia_smi::is_matrix(text) {
+        nvidia_smi::read(text, options)
+    } else if text.trim().is_empty() {
+        Err(Error::new("the topology is empty"))
+    } else {
+        Err(Error::new(
+            "this is no topology that collsynth knows: give the output of `nvidia-smi topo -m`, \
+             NCCL's topology XML, or topology JSON",
+        ))
+    }
+}
+
+fn from_json(text: &str, options: &Options) -> Result<Machine> {
+    let value = serde_json::from_str(text)?;
+    if taccl::is_taccl(&value) {
+        return taccl::machine(text, options);
+    }
+    match topology_in(&value) {
+        Some(topology) => from_msccl(topology, options),
+        None => json::read(text, options),
+    }
+}
+
+fn from_msccl(value: &Value, options: &Options) -> Result<Machine> {
+    let unit = options.link_bandwidth.unwrap_or(MSCCL_UNIT);
+    let mut machine = Machine::new(Origin::Counted, read_msccl(value, unit)?.wiring().clone());
+    machine.link_unit = Some(unit);
+    if options.link_bandwidth.is_none() {
+        machine.assume(
+            None,
+            format!("One unit of a link is {unit} GB/s; --link-bandwidth changes that."),
+        );
+    }
+    Ok(machine)
+}

@@ -1,0 +1,240 @@
+//! Reads our topology file.
+
+use std::collections::HashMap;
+
+use collsynth_model::{
+    Calibration, Link, LinkKind, MAX_RANKS, SharedCap, SwitchKind, Topology, Vertex, Wiring,
+};
+use itertools::Itertools;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::{GENERATIONS, LINK_KINDS, SWITCH_KINDS, implied_kind};
+use crate::error::{Error, Result, quoted};
+use crate::machine::{Machine, Origin};
+use crate::options::number_and_unit;
+use crate::{Options, parse_bandwidth};
+
+/// The entries of lists stay text at first, so that a fault in one can name its line.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with `gpus` and `links`")]
+struct File<'a> {
+    gpus: usize,
+    generation: Option<String>,
+    node_of_gpu: Option<Vec<usize>>,
+    #[serde(default, borrow)]
+    switches: Vec<&'a RawValue>,
+    #[serde(default, borrow)]
+    links: Vec<&'a RawValue>,
+    #[serde(default, borrow)]
+    shared: Vec<&'a RawValue>,
+    #[serde(default)]
+    barred: Vec<(usize, usize)>,
+    #[serde(default)]
+    calibration: CalibrationEntry,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with `name` and `kind`")]
+struct SwitchEntry {
+    name: String,
+    kind: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with `between` and `bandwidth`")]
+struct LinkEntry {
+    between: Option<Vec<Value>>,
+    from: Option<Value>,
+    to: Option<Value>,
+    bandwidth: Value,
+    latency: Option<Value>,
+    kind: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with `from`, `to` and `bandwidth`")]
+struct SharedEntry {
+    from: Vec<usize>,
+    to: Vec<usize>,
+    bandwidth: Value,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CalibrationEntry {
+    link_efficiency: Option<f64>,
+    latency_scale: Option<f64>,
+}
+
+pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
+    let file: File = serde_json::from_str(text)?;
+    let mut wiring = gpus_of(&file)?;
+    let mut names = HashMap::new();
+    for_each(text, &file.switches, |SwitchEntry { name, kind }| {
+        let vertex = wiring.add_switch(choose("kind of switch", &kind, &SWITCH_KINDS)?);
+        let twice = Error::new(format!("two switches are called {}", quoted(&name)));
+        names.insert(name, vertex).map_or(Ok(()), |_| Err(twice))
+    })?;
+    let mut listed = HashMap::new();
+    for_each(text, &file.links, |entry: LinkEntry| {
+        let links = entry.links(&wiring, &names)?;
+        let form = (links[0].from, links.len());
+        if links.iter().any(|it| *listed.entry((it.from, it.to, it.kind)).or_insert(form) != form) {
+            return Err(Error::new(
+                "this link is already listed in another form; `between` makes both directions, \
+                 and parallel links add up if they are written alike",
+            ));
+        }
+        wiring.links.extend(links);
+        Ok(())
+    })?;
+    for_each(text, &file.shared, |SharedEntry { from, to, bandwidth }| {
+        from.iter().chain(&to).try_for_each(|&gpu| check_gpu(&wiring, gpu).map(drop))?;
+        let bandwidth = parse_bandwidth(&as_text(&bandwidth))?;
+        wiring.shared_caps.push(SharedCap { sources: from, destinations: to, bandwidth });
+        Ok(())
+    })?;
+    let mut machine = Machine::new(Origin::Spelled, Topology::new(wiring)?.wiring().clone());
+    find_ports(&mut machine, options)?;
+    Ok(machine)
+}
+
+fn gpus_of(file: &File) -> Result<Wiring> {
+    if !(1..=MAX_RANKS).contains(&file.gpus) {
+        return Err(Error::new(format!(
+            "`gpus` is {}; it must be from 1 to {MAX_RANKS}",
+            file.gpus
+        )));
+    }
+    let node_of_gpu = file.node_of_gpu.clone().unwrap_or_else(|| vec![0; file.gpus]);
+    if node_of_gpu.len() != file.gpus {
+        return Err(Error::new(format!(
+            "`node_of_gpu` has {} entries for {} GPUs",
+            node_of_gpu.len(),
+            file.gpus
+        )));
+    }
+    let generation = file.generation.as_ref().map(|name| choose("generation", name, &GENERATIONS));
+    let CalibrationEntry { link_efficiency, latency_scale } = file.calibration;
+    Ok(Wiring {
+        generation: generation.transpose()?.unwrap_or_default(),
+        calibration: Calibration { link_efficiency, latency_scale },
+        node_of_gpu,
+        barred: file.barred.clone(),
+        ..Wiring::default()
+    })
+}
+
+/// `entries` are slices of `text`.
+fn for_each<'a, T: Deserialize<'a>>(
+    text: &str,
+    entries: &[&'a RawValue],
+    mut take: impl FnMut(T) -> Result<()>,
+) -> Result<()> {
+    entries.iter().try_for_each(|entry| {
+        serde_json::from_str(entry.get()).map_err(Error::from).and_then(&mut take).map_err(
+            |error| {
+                let offset = entry.get().as_ptr().addr() - text.as_ptr().addr();
+                error.on_line(text[..offset].matches('\n').count() + 1)
+            },
+        )
+    })
+}
+
+impl LinkEntry {
+    fn links(&self, wiring: &Wiring, names: &HashMap<String, Vertex>) -> Result<Vec<Link>> {
+        let (from, to) = match (self.between.as_deref(), &self.from, &self.to) {
+            (Some([from, to]), None, None) | (None, Some(from), Some(to)) => (from, to),
+            _ => {
+                return Err(Error::new(
+                    "a link has either `between` with two ends, or `from` and `to`",
+                ));
+            }
+        };
+        let vertex = |end: &Value| match end.as_u64() {
+            Some(gpu) => check_gpu(wiring, gpu as usize),
+            None => end.as_str().and_then(|name| names.get(name).copied()).ok_or_else(|| {
+                Error::new(format!(
+                    "{} is neither a GPU's number nor a name in `switches`",
+                    quoted(&as_text(end))
+                ))
+            }),
+        };
+        let (from, to) = (vertex(from)?, vertex(to)?);
+        if from == to {
+            return Err(Error::new("the link ends where it starts"));
+        }
+        let kind = match &self.kind {
+            Some(name) => choose("kind of link", name, &LINK_KINDS)?,
+            None => implied_kind(wiring, from, to),
+        };
+        let latency_us = self.latency.as_ref().map(|value| parse_latency(&as_text(value)));
+        let latency_us = latency_us.transpose()?.unwrap_or(kind.usual_latency_us());
+        let link = Link {
+            from,
+            to,
+            bandwidth: parse_bandwidth(&as_text(&self.bandwidth))?,
+            latency_us,
+            kind,
+        };
+        let back = self.between.is_some().then_some(Link { from: to, to: from, ..link });
+        Ok([link].into_iter().chain(back).collect())
+    }
+}
+
+/// A number where a string with a unit belongs then gets the same message as `"25"` would.
+fn as_text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn check_gpu(wiring: &Wiring, gpu: usize) -> Result<Vertex> {
+    if gpu < wiring.gpus() {
+        return Ok(gpu);
+    }
+    Err(Error::new(format!("there is no GPU {gpu}; the GPUs are 0 to {}", wiring.gpus() - 1)))
+}
+
+fn parse_latency(text: &str) -> Result<f64> {
+    match number_and_unit(text) {
+        (Some(number @ 0.0..), "ns") => Ok(number / 1e3),
+        (Some(number @ 0.0..), "us" | "µs" | "μs") => Ok(number),
+        (Some(number @ 0.0..), "ms") => Ok(number * 1e3),
+        _ => Err(Error::new(format!(
+            "the latency {} is not a time in ns, us or ms, such as `1.5 us`",
+            quoted(text)
+        ))),
+    }
+}
+
+fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
+    let found = choices.iter().find(|(choice, _)| choice.eq_ignore_ascii_case(name.trim()));
+    found.map(|&(_, value)| value).ok_or_else(|| {
+        let names = choices.iter().map(|(name, _)| name).join(", ");
+        Error::new(format!("unknown {what} {}: choose one of {names}", quoted(name)))
+    })
+}
+
+/// In a file of one node, the NICs are where `--nodes` plugs in the network.
+fn find_ports(machine: &mut Machine, options: &Options) -> Result<()> {
+    let wiring = &machine.wiring;
+    let nics = (0..wiring.vertices())
+        .filter(|&vertex| wiring.switch_kind(vertex) == Some(SwitchKind::Nic))
+        .collect_vec();
+    machine.nics = nics.len();
+    if machine.nodes() > 1 {
+        return Ok(());
+    }
+    if wiring.links.iter().any(|link| link.kind == LinkKind::Network) {
+        return Err(Error::new(
+            "the file has network links, which only join GPUs of different nodes, but all its GPUs \
+             are on one; give `node_of_gpu`, as in [0, 0, 1, 1]",
+        ));
+    }
+    for nic in nics {
+        let bandwidth = machine.assumed_nic_bandwidth(options);
+        machine.add_port(nic, bandwidth);
+    }
+    Ok(())
+}

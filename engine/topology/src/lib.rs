@@ -1,0 +1,157 @@
+//! Topologies by name, and from the files that users have.
+//!
+//! Each reader makes a `Machine`. `cluster` then applies the options that all of them share.
+//!
+//! Internal to collsynth: this interface may change in any release.
+
+mod built_in;
+mod cluster;
+mod file;
+mod gpu_model;
+mod groups;
+mod json;
+mod machine;
+mod network;
+mod nodes;
+mod options;
+mod probed;
+mod prune;
+mod taccl;
+
+use std::io::ErrorKind;
+
+use collsynth_model::{LinkKind, Topology};
+use itertools::Itertools;
+
+use collsynth_formats::error;
+pub use collsynth_formats::error::Error;
+pub use collsynth_formats::input::read_description as read_text;
+use error::{Result, quoted};
+pub use gpu_model::GpuModel;
+pub use json::write_json;
+pub use machine::Fabric;
+use machine::{Machine, Origin};
+pub use network::{Network, SlurmNetwork, parse_hosts};
+pub use nodes::{Member, Node, of_concurrent_groups};
+pub use options::{
+    Nvlink, Options, parse_bandwidth, parse_gpus, parse_lists, parse_pair, parse_ratio,
+};
+pub use prune::subset;
+
+/// A topology, and what its user should know about how it was understood.
+#[derive(Clone, Debug)]
+pub struct Loaded {
+    pub topology: Topology,
+    /// Of the first node, before any GPUs were picked.
+    pub fabric: Fabric,
+    /// The NICs that the nodes have. The topology holds only those that transfers use.
+    pub nics: usize,
+    /// For each rank, its GPU's number before `gpus` picked among them, counted through all nodes.
+    pub gpu_numbers: Vec<usize>,
+    /// For a file of msccl-tools, the GB/s of one of its units.
+    pub link_unit: Option<f64>,
+    /// Whole sentences, each naming the flag that overrides it.
+    pub assumptions: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// A built-in topology, such as `dgx1` or `torus:8x8`.
+pub fn named(name: &str) -> Result<Topology> {
+    Ok(named_with(name, &Options::default())?.topology)
+}
+
+/// A built-in topology. This never touches the file system.
+pub fn named_with(name: &str, options: &Options) -> Result<Loaded> {
+    finish(vec![named_machine(name, options)?], options)
+}
+
+fn named_machine(name: &str, options: &Options) -> Result<machine::Machine> {
+    let unknown = || format!("unknown topology {}: choose {}", quoted(name), built_in::NAMES);
+    built_in::machine(name, options).ok_or_else(|| Error::new(unknown()))?
+}
+
+/// The content of a file in any of the formats. This never touches the file system.
+pub fn parse(text: &str, options: &Options) -> Result<Loaded> {
+    finish(vec![file::machine(text, options)?], options)
+}
+
+/// A built-in name, `local` for this machine, `-` for stdin, or else a file.
+pub fn load(name_or_path: &str, options: &Options) -> Result<Loaded> {
+    load_nodes(&[name_or_path], options)
+}
+
+/// Like [`load`], with a name or file for each node if there are several.
+pub fn load_nodes(sources: &[impl AsRef<str>], options: &Options) -> Result<Loaded> {
+    let sources = sources.iter().map(AsRef::as_ref);
+    let mut machines: Vec<Machine> =
+        sources.clone().map(|source| load_machine(source, options)).try_collect()?;
+    if !sources.clone().all_equal() {
+        for (machine, source) in machines.iter_mut().zip(sources) {
+            machine.prefix = format!("{source}: ");
+        }
+    }
+    finish(machines, options)
+}
+
+/// `flat`, `rails`, or else the path of Slurm's `topology.conf`.
+pub fn load_network(name_or_path: &str) -> Result<Network> {
+    match &*name_or_path.to_lowercase() {
+        "flat" => Ok(Network::Flat),
+        "rails" | "rail" => Ok(Network::Rails),
+        _ => read_text(name_or_path)
+            .map_err(|error| {
+                Error::new(format!(
+                    "not `flat`, `rails` or a readable Slurm topology.conf: {error}"
+                ))
+            })
+            .and_then(|text| SlurmNetwork::parse(&text))
+            .map(Network::Slurm)
+            .map_err(|error| error.in_file(name_or_path)),
+    }
+}
+
+fn load_machine(source: &str, options: &Options) -> Result<Machine> {
+    if let Some(machine) = built_in::machine(source, options) {
+        return machine;
+    }
+    if source == "local" {
+        return probed::nvml::read(options);
+    }
+    let name = if source == "-" { "stdin" } else { source };
+    match read_text(source) {
+        Ok(text) => file::machine(&text, options).map_err(|error| error.in_file(name)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::new(format!(
+            "`{source}` is neither a file nor a known topology: choose local, {}",
+            built_in::NAMES
+        ))),
+        Err(error) => Err(Error::new(error.to_string()).in_file(name)),
+    }
+}
+
+fn finish(machines: Vec<Machine>, options: &Options) -> Result<Loaded> {
+    if machines.is_empty() {
+        return Err(Error::new("no topology is given"));
+    }
+    let mut loaded = cluster::assemble(&machines, options)?;
+    let any = |origin| machines.iter().any(|machine| machine.origin == origin);
+    let copied = loaded.topology.nodes() > machines[0].nodes();
+    let has_pcie = loaded.topology.wiring().links.iter().any(|link| link.kind == LinkKind::Pcie);
+    let flags = [
+        ("--gpu-model", options.gpu_model.is_some(), any(Origin::Probed)),
+        ("--nvlink", options.nvlink.is_some(), any(Origin::Probed)),
+        ("--pcie-bandwidth", options.pcie_bandwidth.is_some(), any(Origin::Probed) && has_pcie),
+        (
+            "--link-bandwidth",
+            options.link_bandwidth.is_some(),
+            any(Origin::Probed) || any(Origin::Counted),
+        ),
+        ("--cost-chunk", options.cost_chunk.is_some(), any(Origin::Priced)),
+        ("--cost-scale", options.cost_scale.is_some(), any(Origin::Priced)),
+        ("--nic-bandwidth", options.nic_bandwidth.is_some(), copied),
+        ("--network", !matches!(options.network, Network::Flat), copied),
+    ];
+    for (flag, ..) in flags.into_iter().filter(|&(_, given, applies)| given && !applies) {
+        loaded.warnings.push(format!("{flag} has no effect on this topology."));
+    }
+    Ok(loaded)
+}

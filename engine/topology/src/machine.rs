@@ -1,0 +1,195 @@
+//! One machine as a reader understood it, before GPUs are picked and nodes are joined.
+
+use collsynth_model::{
+    Link, LinkKind, MAX_BANDWIDTH, SharedCap, SwitchKind, Topology, Vertex, Wiring,
+};
+use itertools::Itertools;
+
+use super::Options;
+use super::error::Result;
+use super::gpu_model::usual_nic;
+
+/// A NIC that can be plugged into a network.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Port {
+    pub nic: Vertex,
+    pub bandwidth: f64,
+    /// Its place among all the ports of its machine, which picking GPUs does not change.
+    pub rail: usize,
+}
+
+/// How the GPUs of one machine are joined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fabric {
+    /// Each GPU's links go to NVSwitches, and all its peers share them.
+    Switch,
+    /// Each link belongs to one pair of GPUs.
+    Direct,
+    /// Direct, with at most one partner for each GPU.
+    Bridged,
+    /// No NVLink or xGMI.
+    Pcie,
+}
+
+impl Fabric {
+    pub(super) fn of(wiring: &Wiring) -> Self {
+        let nvlinks = || wiring.links.iter().filter(|link| link.kind == LinkKind::Nvlink);
+        let pairs = nvlinks().map(|link| (link.from.min(link.to), link.from.max(link.to)));
+        if nvlinks().next().is_none() {
+            Fabric::Pcie
+        } else if nvlinks().any(|link| link.to >= wiring.gpus()) {
+            Fabric::Switch
+        } else if pairs.unique().flat_map(|(a, b)| [a, b]).all_unique() {
+            Fabric::Bridged
+        } else {
+            Fabric::Direct
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Fabric::Switch => "switch",
+            Fabric::Direct => "direct",
+            Fabric::Bridged => "bridged",
+            Fabric::Pcie => "pcie",
+        }
+    }
+}
+
+/// Where a machine's description came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// Our own JSON, which leaves nothing open.
+    #[default]
+    Spelled,
+    /// A built-in name or an msccl-tools file: links counted in units.
+    Counted,
+    /// A file of TACCL: costs in place of bandwidths.
+    Priced,
+    /// A report of real hardware, which has more PCIe paths than a job uses.
+    Probed,
+}
+
+/// A sentence for the user about something that the input left open.
+#[derive(Clone, Debug)]
+pub(super) struct Assumption {
+    /// The sentence is only said if the finished topology has a link of this kind.
+    pub about: Option<LinkKind>,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Machine {
+    pub origin: Origin,
+    pub wiring: Wiring,
+    pub ports: Vec<Port>,
+    /// How many NICs the input lists, of use or not.
+    pub nics: usize,
+    /// For a machine without ports: the speed of its NICs, where that is a known fact.
+    pub nic_per_gpu: Option<f64>,
+    pub link_unit: Option<f64>,
+    /// Put before each of its sentences, to tell unequal nodes apart.
+    pub prefix: String,
+    pub assumptions: Vec<Assumption>,
+    pub warnings: Vec<String>,
+}
+
+impl Machine {
+    pub fn new(origin: Origin, wiring: Wiring) -> Self {
+        Self { origin, wiring, ..Self::default() }
+    }
+
+    pub fn nodes(&self) -> usize {
+        self.wiring.node_of_gpu.iter().unique().count()
+    }
+
+    /// The machine with one more GPU, on another node, which stands for all that lies beyond the
+    /// NICs. Also gives the number that each vertex has there.
+    pub fn with_outside(&self) -> Result<(Topology, impl Fn(Vertex) -> Vertex + use<>)> {
+        let outside = self.wiring.gpus();
+        let shift = move |vertex| if vertex < outside { vertex } else { vertex + 1 };
+        let mut wiring = Wiring { switches: self.wiring.switches.clone(), ..Wiring::default() };
+        wiring.node_of_gpu = [&self.wiring.node_of_gpu[..], &[usize::MAX]].concat();
+        copy_links(&self.wiring, &mut wiring, |vertex| Some(shift(vertex)));
+        for port in &self.ports {
+            wiring.join(shift(port.nic), outside, port.bandwidth, LinkKind::Network);
+        }
+        Ok((Topology::new(wiring)?, shift))
+    }
+
+    pub fn add_port(&mut self, nic: Vertex, bandwidth: f64) {
+        self.ports.push(Port { nic, bandwidth, rail: self.ports.len() });
+    }
+
+    /// The speed of NICs whose speed the input does not give.
+    pub fn assumed_nic_bandwidth(&mut self, options: &Options) -> f64 {
+        options.nic_bandwidth.or(self.nic_per_gpu).unwrap_or_else(|| {
+            let usual = usual_nic(self.wiring.generation);
+            let text = format!(
+                "Each NIC carries {} Gb/s ({usual} GB/s); --nic-bandwidth changes that.",
+                usual * 8.0
+            );
+            self.assume(LinkKind::Network, text);
+            usual
+        })
+    }
+
+    /// Adds a NIC in a slot that is faster than it.
+    pub fn attach_nic(&mut self, host: Vertex, bandwidth: f64) {
+        let nic = self.wiring.add_switch(SwitchKind::Nic);
+        let slot = (bandwidth.log2().floor() + 1.0).exp2().min(MAX_BANDWIDTH);
+        self.wiring.join(host, nic, slot, LinkKind::Pcie);
+        self.add_port(nic, bandwidth);
+    }
+
+    pub fn assume(&mut self, about: impl Into<Option<LinkKind>>, text: impl Into<String>) {
+        self.assumptions.push(Assumption { about: about.into(), text: text.into() });
+    }
+
+    /// Keeps these GPUs, in this order, and the switches that `keeps_switch` names.
+    pub fn keep(&mut self, gpus: &[Vertex], keeps_switch: impl Fn(Vertex) -> bool) {
+        let old = std::mem::take(&mut self.wiring);
+        let mut renamed = vec![None; old.vertices()];
+        self.wiring.generation = old.generation;
+        self.wiring.calibration = old.calibration;
+        for (rank, &gpu) in gpus.iter().enumerate() {
+            renamed[gpu] = Some(rank);
+            self.wiring.node_of_gpu.push(old.node_of_gpu[gpu]);
+        }
+        for (vertex, &kind) in (old.gpus()..).zip(&old.switches) {
+            renamed[vertex] = keeps_switch(vertex).then(|| self.wiring.add_switch(kind));
+        }
+        copy_links(&old, &mut self.wiring, |vertex| renamed[vertex]);
+        self.ports.retain_mut(|port| renamed[port.nic].map(|nic| port.nic = nic).is_some());
+    }
+}
+
+/// Copies the links, limits and bars among those vertices to which `rename` gives a place in `target`.
+pub(super) fn copy_links(
+    source: &Wiring,
+    target: &mut Wiring,
+    rename: impl Fn(Vertex) -> Option<Vertex>,
+) {
+    let links = source.links.iter();
+    target.links.extend(
+        links.filter_map(|link| {
+            Some(Link { from: rename(link.from)?, to: rename(link.to)?, ..*link })
+        }),
+    );
+    let barred = source.barred.iter();
+    target.barred.extend(barred.filter_map(|&(from, to)| rename(from).zip(rename(to))));
+    let ranks = |ranks: &[Vertex]| ranks.iter().filter_map(|&rank| rename(rank)).collect();
+    let caps = source.shared_caps.iter().map(|cap| SharedCap {
+        sources: ranks(&cap.sources),
+        destinations: ranks(&cap.destinations),
+        bandwidth: cap.bandwidth,
+    });
+    target
+        .shared_caps
+        .extend(caps.filter(|cap| !cap.sources.is_empty() && !cap.destinations.is_empty()));
+}
+
+/// Such as "GPU 3" or "GPUs 0, 1, 4".
+pub(super) fn gpu_list(gpus: &[usize]) -> String {
+    format!("GPU{} {}", if gpus.len() == 1 { "" } else { "s" }, gpus.iter().join(", "))
+}

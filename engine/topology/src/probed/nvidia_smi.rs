@@ -1,0 +1,155 @@
+//! The output of `nvidia-smi topo -m`, and what must be assumed to make a machine of it.
+
+use collsynth_model::{LinkKind, SwitchKind, Wiring};
+
+pub(crate) use super::matrix::is_matrix;
+use super::matrix::{self, Cell};
+use super::nvlinks::Nvlinks;
+use super::pcie;
+use crate::error::{Error, Result};
+use crate::gpu_model::{A100, A800, A6000, H100, P100, V100, usual_socket_link};
+use crate::machine::{Machine, Origin};
+use crate::{GpuModel, Nvlink, Options};
+
+/// The most links that a mesh of three or more GPUs is known to have between two of them.
+const WIDEST_MESH_PAIR: u32 = 6;
+
+pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
+    let matrix = matrix::read(text)?;
+    let gpus = matrix.rows.len();
+    let mut machine = Machine::new(Origin::Probed, Wiring::with_gpus(gpus));
+    if let Some(line) = matrix.next_matrix_line {
+        machine.warnings.push(format!(
+            "Only the first matrix was read; another starts at line {line}. \
+             For several nodes, give one file for each."
+        ));
+    }
+
+    let count = |cell: &Cell| if let Cell::Nvlinks(count) = *cell { count } else { 0 };
+    let printed: Vec<Vec<u32>> =
+        matrix.rows.iter().map(|row| row[..gpus].iter().map(count).collect()).collect();
+    let known = options.gpu_model.or_else(|| model_named_in(text));
+    let links = interpret(printed, known, options, &mut machine)?;
+    let model = known.unwrap_or_else(|| guess_model(&links, options, &mut machine));
+    machine.wiring.generation = model.generation;
+    links.wire(&mut machine, model, options);
+
+    let mut devices: Vec<_> = (0..gpus).collect();
+    machine.nics = matrix.rows[0].len() - gpus;
+    for _ in 0..machine.nics {
+        let nic = machine.wiring.add_switch(SwitchKind::Nic);
+        let bandwidth = machine.assumed_nic_bandwidth(options);
+        machine.add_port(nic, bandwidth);
+        devices.push(nic);
+    }
+    let distance =
+        |cell: &Cell| if let Cell::Pcie(distance) = *cell { Some(distance) } else { None };
+    let distances: Vec<_> =
+        matrix.rows.iter().map(|row| row.iter().map(distance).collect()).collect();
+    let pcie_bandwidth = options.pcie_bandwidth.unwrap_or_else(|| {
+        let usual = model.pcie_bandwidth;
+        let text = format!("Every PCIe link carries {usual} GB/s; --pcie-bandwidth changes that.");
+        machine.assume(LinkKind::Pcie, text);
+        usual
+    });
+    let cpus = pcie::add_tree(&mut machine, &devices, &distances, pcie_bandwidth);
+    pcie::join_cpus(&mut machine, &cpus, usual_socket_link(model.generation));
+    Ok(machine)
+}
+
+/// From the output of `nvidia-smi` or `nvidia-smi -L`, when that is pasted too.
+fn model_named_in(text: &str) -> Option<GpuModel> {
+    let text = text.replace('\u{a0}', " ").to_uppercase();
+    let products = text
+        .lines()
+        .filter_map(|line| line.split_once("NVIDIA ").or_else(|| line.split_once("TESLA ")));
+    products.take(64).find_map(|(_, product)| {
+        let name: String = product.chars().take_while(|&c| c != '(').take(24).collect();
+        GpuModel::named_in(&name)
+    })
+}
+
+/// In a mesh `NV6` is six links that belong to that pair. On a switch it is all the links of the
+/// row's GPU, which its peers share. The matrix does not say which.
+fn interpret(
+    printed: Vec<Vec<u32>>,
+    model: Option<GpuModel>,
+    options: &Options,
+    machine: &mut Machine,
+) -> Result<Nvlinks> {
+    let gpus = printed.len();
+    let widest_of = |row: &Vec<u32>| row.iter().copied().max().unwrap_or(0);
+    let widest = printed.iter().map(widest_of).max().unwrap_or(0);
+    let row_sum = printed.iter().map(|row| row.iter().sum()).max().unwrap_or(0);
+    let budget = model.unwrap_or(H100).links;
+    if let Some(model) = model.filter(|model| widest > model.links) {
+        return Err(Error::new(format!(
+            "the matrix has NV{widest}, but the {} class has {budget} NVLinks; \
+             give the right model with --gpu-model",
+            model.name()
+        )));
+    }
+    let too_many = row_sum > budget;
+    let too_wide = row_sum > widest && widest > WIDEST_MESH_PAIR;
+    let switched = options.nvlink.map_or(too_many || too_wide, |said| said == Nvlink::Switch);
+    if options.nvlink.is_none() && widest > 0 {
+        let all_alike =
+            printed.iter().all(|row| row.iter().filter(|&&n| n == widest).count() == gpus - 1);
+        let could_be_a_port = model.map_or(widest >= V100.links, |model| widest == model.links);
+        let reason = if too_many {
+            format!("a row adds up to {row_sum} NVLinks, more than a GPU has")
+        } else if too_wide {
+            format!("no mesh is known to have NV{widest} between its GPUs")
+        } else if all_alike && could_be_a_port {
+            format!(
+                "a row adds up to {row_sum} NVLinks, though part of an NVSwitch machine would look the same"
+            )
+        } else {
+            format!("no row adds up to more than {row_sum} NVLinks, which one GPU can have")
+        };
+        let (wiring, other) = if switched {
+            ("go to a switch, so a GPU's peers share them", "mesh")
+        } else {
+            ("form a direct mesh, private to each pair", "switch")
+        };
+        machine.assume(
+            None,
+            format!("The NVLinks {wiring}: {reason}; --nvlink {other} changes that."),
+        );
+    }
+    if options.nvlink == Some(Nvlink::Mesh) && too_many {
+        machine
+            .warnings
+            .push(format!("As a mesh, a GPU has {row_sum} NVLinks, more than any real one."));
+    }
+    let mut links = Nvlinks::none(gpus);
+    if switched {
+        links.to_switch = printed.iter().map(widest_of).collect();
+    } else {
+        links.to_gpu = printed;
+    }
+    Ok(links)
+}
+
+fn guess_model(links: &Nvlinks, options: &Options, machine: &mut Machine) -> GpuModel {
+    let most = links.most_on_one_gpu();
+    let widest = links.to_gpu.iter().flatten().copied().max().unwrap_or(0);
+    let model = match (most, widest) {
+        (0, _) => A100,
+        (4, 4) => A6000,
+        (4, 1) => P100,
+        (..=6, _) => V100,
+        (8, 0) => A800,
+        (..=12, _) => A100,
+        _ => H100,
+    };
+    let link = options.link_bandwidth.unwrap_or(model.link_bandwidth);
+    let guess = match most {
+        0 => format!("{:?} generation, since the matrix does not tell", model.generation),
+        _ => {
+            format!("{} class, judging by their {most} NVLinks, at {link} GB/s each", model.name())
+        }
+    };
+    machine.assume(None, format!("The GPUs are of the {guess}; --gpu-model changes that."));
+    model
+}

@@ -1,0 +1,89 @@
+//! A PCIe tree that fits the distances between a machine's devices.
+
+use collsynth_model::{LinkKind, SwitchKind, Vertex};
+use itertools::Itertools;
+
+use crate::groups::Groups;
+use crate::machine::Machine;
+
+/// What lies between two devices, nearest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Distance {
+    OneSwitch,
+    SeveralSwitches,
+    OneCpu,
+    TwoCpus,
+}
+
+/// Joins `devices`, the GPUs first, to switches and CPUs, and returns the CPUs.
+/// `distances[gpu][device]` is `None` where it is not known, as when `nvidia-smi` prints the
+/// NVLinks of a pair in its place.
+pub(super) fn add_tree(
+    machine: &mut Machine,
+    devices: &[Vertex],
+    distances: &[Vec<Option<Distance>>],
+    pcie_bandwidth: f64,
+) -> Vec<Vertex> {
+    let cells = || {
+        let rows = distances.iter().enumerate();
+        rows.flat_map(|(a, row)| row.iter().enumerate().map(move |(b, &distance)| (a, b, distance)))
+    };
+    let mut groups = Groups::of_one_each(devices.len());
+    let mut tops = devices.to_vec();
+    let mut cpus = Vec::new();
+    for level in [Distance::OneSwitch, Distance::SeveralSwitches, Distance::OneCpu] {
+        for (a, b, _) in cells().filter(|&(_, _, distance)| distance == Some(level)) {
+            groups.merge(a, b);
+        }
+        let is_cpu = level == Distance::OneCpu;
+        if is_cpu {
+            merge_unless_apart(&mut groups, distances);
+        }
+        for members in groups.members() {
+            let children: Vec<_> = members.iter().map(|&member| tops[member]).unique().collect();
+            if children.len() == 1 && !is_cpu {
+                continue;
+            }
+            let kind = if is_cpu { SwitchKind::Cpu } else { SwitchKind::Pcie };
+            let parent = machine.wiring.add_switch(kind);
+            for child in children {
+                machine.wiring.join(child, parent, pcie_bandwidth, LinkKind::Pcie);
+            }
+            members.iter().for_each(|&member| tops[member] = parent);
+            cpus.extend(is_cpu.then_some(parent));
+        }
+    }
+    cpus
+}
+
+/// Gives each pair of CPUs a link, as NCCL does.
+pub(super) fn join_cpus(machine: &mut Machine, cpus: &[Vertex], bandwidth: f64) {
+    for (&a, &b) in cpus.iter().tuple_combinations() {
+        machine.wiring.join(a, b, bandwidth, LinkKind::Socket);
+    }
+    let text = format!(
+        "A link between CPUs carries {bandwidth} GB/s; to change that, edit the file that \
+         `collsynth topology --output` writes."
+    );
+    machine.assume(LinkKind::Socket, text);
+}
+
+/// Puts groups under one CPU unless some distance says otherwise. Inventing a CPU for each
+/// would invent links between sockets too.
+fn merge_unless_apart(groups: &mut Groups, distances: &[Vec<Option<Distance>>]) {
+    let far =
+        |a: usize, b: usize| distances.get(a).is_some_and(|row| row[b] == Some(Distance::TwoCpus));
+    let mut cpus: Vec<Vec<usize>> = Vec::new();
+    for group in groups.members() {
+        let fits = |cpu: &&mut Vec<usize>| {
+            !cpu.iter().cartesian_product(&group).any(|(&a, &b)| far(a, b) || far(b, a))
+        };
+        match cpus.iter_mut().find(fits) {
+            Some(cpu) => {
+                groups.merge(cpu[0], group[0]);
+                cpu.extend(group);
+            }
+            None => cpus.push(group),
+        }
+    }
+}

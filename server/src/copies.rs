@@ -1,0 +1,38 @@
+//! Copies of plans for other numberings of their GPUs.
+
+use std::time::Duration;
+
+use collsynth_model::PlanId;
+use collsynth_proto::{decode_plan, v1};
+use collsynth_renumber::renumbered;
+use collsynth_store::Candidate;
+use tonic::Status;
+
+use crate::errors::{invalid, of_store};
+use crate::{Shared, messages};
+
+impl Shared {
+    pub async fn renumber(&self, call: v1::RenumberPlanRequest) -> Result<v1::PlanSummary, Status> {
+        let ((id, file), version) = (self.plan_file(&call.id).await?, self.engine.pricer.version);
+        let copy = self.compute(move || {
+            let ranks = Vec::from_iter(call.ranks.iter().map(|&rank| rank as usize));
+            let plan = renumbered(decode_plan(&file).map_err(invalid)?, &ranks).map_err(invalid)?;
+            Candidate::new(&plan, version).map_err(invalid)
+        });
+        let copy = copy.await?;
+        self.store.add_copy(id, &copy).await.map_err(of_store)?;
+        Ok(messages::plan(copy.summary().clone()))
+    }
+
+    /// A pin holds for one request. So a copy first moves to the entry of its own.
+    pub async fn settle_if_copy(&self, id: PlanId, caller: i64) -> Result<(), Status> {
+        if self.store.is_copy(id).await.map_err(of_store)? {
+            let (_, file) = self.plan_file(&id.to_string()).await?;
+            let request =
+                self.compute(move || Ok(decode_plan(&file).map_err(invalid)?.request)).await?;
+            let entry = self.enter_resolved(&request, self.demand(Duration::ZERO, caller)).await?;
+            self.store.settle_copy(id, entry.key()).await.map_err(of_store)?;
+        }
+        Ok(())
+    }
+}
