@@ -12,7 +12,16 @@ pub struct Error {
     message: String,
 }
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Returns an [`Error`] with a formatted message.
+#[macro_export]
+macro_rules! bail {
+    ($($message:tt)+) => {
+        return Err($crate::error::Error::new(format!($($message)+)))
+    };
+}
+pub use bail;
 
 impl Error {
     pub fn new(message: impl Into<String>) -> Self {

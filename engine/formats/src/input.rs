@@ -7,7 +7,7 @@ use std::path::Path;
 
 use collsynth_model::format_size;
 
-use crate::error::{Error, Result};
+use crate::error::{Result, bail};
 
 /// The limit for a plan, a program or a profile.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -46,9 +46,7 @@ pub fn read_description(path: &str) -> io::Result<String> {
 /// With no byte order mark, and one kind of line end.
 pub fn plain(text: &str) -> Result<String> {
     if text.len() > MAX_MIB << 20 {
-        return Err(Error::new(format!(
-            "the file is larger than {MAX_MIB} MiB, the limit for a topology"
-        )));
+        bail!("the file is larger than {MAX_MIB} MiB, the limit for a topology");
     }
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use collsynth_model::{Crossings, Policy, Sketch};
 use serde::Deserialize;
 
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result, bail, quoted};
 use crate::input;
 
 type Table = BTreeMap<usize, Vec<usize>>;
@@ -63,9 +63,7 @@ pub fn read_sketch(text: &str) -> Result<Sketch> {
         ..Sketch::open(file.nnodes)
     };
     match file.internode_sketch {
-        None if file.nnodes > 1 => {
-            return Err(Error::new("several nodes need an `internode_sketch`"));
-        }
+        None if file.nnodes > 1 => bail!("several nodes need an `internode_sketch`"),
         None => {}
         Some(between) if !between.strategy.eq_ignore_ascii_case("relay") => {
             return Err(unknown("strategy between nodes", &between.strategy, "relay"));
@@ -87,7 +85,7 @@ fn inside(given: Intranode) -> Result<(Vec<Vec<usize>>, Option<Policy>)> {
         ("minmax", _) => Some(Policy::LowestPeak),
         ("maxmin", _) => Some(Policy::HighestFloor),
         ("switch", _) if given.switches.is_empty() => {
-            return Err(Error::new("the strategy `switch` needs `switches`"));
+            bail!("the strategy `switch` needs `switches`")
         }
         ("switch", Some("uc-min")) => Some(Policy::FewestPeers),
         ("switch", Some("uc-max")) => Some(Policy::MostPeers),

@@ -4,7 +4,7 @@ use collsynth_model::{Generation, LinkKind, MAX_RANKS, SwitchKind, Wiring};
 use itertools::Itertools;
 
 use super::Options;
-use super::error::{Error, Result, quoted};
+use super::error::{Error, Result, bail, quoted};
 use super::machine::{Machine, Origin};
 use collsynth_formats::msccl_json::MSCCL_UNIT;
 
@@ -57,7 +57,7 @@ pub(super) fn machine(name: &str, options: &Options) -> Option<Result<Machine>> 
     let sides = |example| sides(name, shape, example);
     let count = || match sides("8")?[..] {
         [count] => Ok(count),
-        _ => Err(Error::new(format!("{} takes one number, the count of GPUs", quoted(name)))),
+        _ => bail!("{} takes one number, the count of GPUs", quoted(name)),
     };
     let wiring = match &*family {
         "torus" => sides("8x8").map(|sides| grid(&sides, true, link(GRID_LINK))),
@@ -92,11 +92,11 @@ fn sides(name: &str, shape: Option<&str>, example: &str) -> Result<Vec<usize>> {
     let sides: Option<Vec<usize>> = sides.map(|side| side.trim().parse().ok()).collect();
     let Some(sides) = sides else {
         let family = name.split(':').next().unwrap_or(name).trim();
-        return Err(Error::new(format!("{} needs a size, as in {family}:{example}", quoted(name))));
+        bail!("{} needs a size, as in {family}:{example}", quoted(name));
     };
     let gpus = sides.iter().fold(1, |gpus: usize, &side| gpus.saturating_mul(side));
     if !(1..=MAX_RANKS).contains(&gpus) {
-        return Err(Error::new(format!("{} must have 1 to {MAX_RANKS} GPUs", quoted(name))));
+        bail!("{} must have 1 to {MAX_RANKS} GPUs", quoted(name));
     }
     Ok(sides)
 }
@@ -118,7 +118,7 @@ fn listed(gpus: usize, widths: Widths, link: f64) -> Wiring {
 
 fn full_mesh(gpus: usize, link: f64) -> Result<Wiring> {
     if gpus > MAX_FULL_MESH {
-        return Err(Error::new(format!("a full mesh can have at most {MAX_FULL_MESH} GPUs")));
+        bail!("a full mesh can have at most {MAX_FULL_MESH} GPUs");
     }
     Ok(paired(gpus, (0..gpus).tuple_combinations().map(|(a, b)| (a, b, link))))
 }

@@ -3,10 +3,9 @@
 use collsynth_model::{Link, LinkKind, MAX_RANKS, Topology, Wiring};
 use itertools::Itertools;
 
-use super::error::{Error, Result};
+use super::error::{Error, Result, bail};
 use super::machine::{Fabric, Machine, Origin, Port, copy_links};
-use super::network::{self, Uplinks};
-use super::{Loaded, Options, prune};
+use super::{Loaded, Options, network, prune};
 
 /// The most links, switches and members of shared limits in all nodes together.
 const MAX_PARTS: usize = 1 << 22;
@@ -23,12 +22,12 @@ pub(super) fn assemble(machines: &[Machine], options: &Options) -> Result<Loaded
     let to_bar = remove_links(&mut nodes, &first_gpus, &options.without_links)?;
 
     let mut gpu_numbers = Vec::new();
-    let mut totals = Vec::new();
+    let mut nic_bandwidth = 0.0;
     for (number, node) in nodes.iter_mut().enumerate() {
         if count > 1 && node.ports.is_empty() {
             give_each_gpu_a_nic(node, options);
         }
-        totals.push(node.ports.iter().map(|port| port.bandwidth).sum());
+        nic_bandwidth += node.ports.iter().map(|port| port.bandwidth).sum::<f64>();
         let picked = pick_gpus(node, options.gpus.get(number).or(options.gpus.first()))?;
         gpu_numbers.extend(picked.iter().map(|gpu| first_gpus[number] + gpu));
         if node.origin != Origin::Spelled {
@@ -38,9 +37,7 @@ pub(super) fn assemble(machines: &[Machine], options: &Options) -> Result<Loaded
 
     let (mut cluster, ports) = concatenate(&nodes);
     if count > 1 {
-        let uplinks = ports.into_iter().zip(totals);
-        let uplinks = uplinks.map(|(ports, total_bandwidth)| Uplinks { ports, total_bandwidth });
-        network::join(&mut cluster, &uplinks.collect_vec(), options)?;
+        network::join(&mut cluster, &ports, nic_bandwidth / count as f64, options)?;
     }
     let rank = |gpu| gpu_numbers.iter().position(|&number| number == gpu);
     for (a, b) in to_bar.into_iter().filter_map(|(a, b)| rank(a).zip(rank(b))) {
@@ -97,17 +94,13 @@ fn count_nodes(machines: &[Machine], options: &Options) -> Result<usize> {
     let mut counts = counts.into_iter().filter_map(|(source, count)| Some((source, count?)));
     let (source, count) = counts.next().unwrap_or(("", 1));
     if let Some((other, other_count)) = counts.find(|&(_, other_count)| other_count != count) {
-        return Err(Error::new(format!(
-            "{source} counts {count} nodes, but {other} counts {other_count}"
-        )));
+        bail!("{source} counts {count} nodes, but {other} counts {other_count}");
     }
     if !(1..=MAX_RANKS).contains(&count) {
-        return Err(Error::new(format!("there must be 1 to {MAX_RANKS} nodes, not {count}")));
+        bail!("there must be 1 to {MAX_RANKS} nodes, not {count}");
     }
     if count > 1 && machines.iter().any(|machine| machine.nodes() > 1) {
-        return Err(Error::new(format!(
-            "the topology already has several nodes, so {source} cannot make more"
-        )));
+        bail!("the topology already has several nodes, so {source} cannot make more");
     }
     let parts = |Machine { wiring, .. }: &Machine| {
         let caps = wiring.shared_caps.iter().map(|cap| cap.sources.len() + cap.destinations.len());
@@ -119,14 +112,10 @@ fn count_nodes(machines: &[Machine], options: &Options) -> Result<usize> {
         _ => options.gpus.iter().cycle().take(count).map(Vec::len).sum(),
     };
     if gpus > MAX_RANKS {
-        return Err(Error::new(format!(
-            "the topology has {gpus} GPUs, and the limit is {MAX_RANKS}"
-        )));
+        bail!("the topology has {gpus} GPUs, and the limit is {MAX_RANKS}");
     }
     if nodes().map(parts).sum::<usize>() > MAX_PARTS {
-        return Err(Error::new(format!(
-            "{count} such nodes have more than {MAX_PARTS} links and switches"
-        )));
+        bail!("{count} such nodes have more than {MAX_PARTS} links and switches");
     }
     Ok(count)
 }
@@ -188,17 +177,17 @@ fn pick_gpus(node: &mut Machine, picked: Option<&Vec<usize>>) -> Result<Vec<usiz
     let gpus = node.wiring.gpus();
     let Some(picked) = picked else { return Ok((0..gpus).collect()) };
     if let Some(gpu) = picked.iter().find(|&&gpu| gpu >= gpus) {
-        return Err(Error::new(format!(
+        bail!(
             "--gpus names GPU {gpu}, but a node has GPUs 0 to {}; \
              for different GPUs on each node, write one list for each, as in 0,1/2,3",
             gpus - 1
-        )));
+        );
     }
     if picked.is_empty() {
-        return Err(Error::new("--gpus leaves a node with no GPU"));
+        bail!("--gpus leaves a node with no GPU");
     }
     if let Some(gpu) = picked.iter().duplicates().next() {
-        return Err(Error::new(format!("--gpus names GPU {gpu} twice")));
+        bail!("--gpus names GPU {gpu} twice");
     }
     if node.origin == Origin::Probed
         && Fabric::of(&node.wiring) == Fabric::Bridged

@@ -8,7 +8,6 @@ mod built_in;
 mod cluster;
 mod file;
 mod gpu_model;
-mod groups;
 mod json;
 mod machine;
 mod network;
@@ -26,7 +25,7 @@ use itertools::Itertools;
 use collsynth_formats::error;
 pub use collsynth_formats::error::Error;
 pub use collsynth_formats::input::read_description as read_text;
-use error::{Result, quoted};
+use error::{Result, bail, quoted};
 pub use gpu_model::GpuModel;
 pub use json::write_json;
 pub use machine::Fabric;
@@ -65,7 +64,7 @@ pub fn named_with(name: &str, options: &Options) -> Result<Loaded> {
     finish(vec![named_machine(name, options)?], options)
 }
 
-fn named_machine(name: &str, options: &Options) -> Result<machine::Machine> {
+fn named_machine(name: &str, options: &Options) -> Result<Machine> {
     let unknown = || format!("unknown topology {}: choose {}", quoted(name), built_in::NAMES);
     built_in::machine(name, options).ok_or_else(|| Error::new(unknown()))?
 }
@@ -120,17 +119,17 @@ fn load_machine(source: &str, options: &Options) -> Result<Machine> {
     let name = if source == "-" { "stdin" } else { source };
     match read_text(source) {
         Ok(text) => file::machine(&text, options).map_err(|error| error.in_file(name)),
-        Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::new(format!(
+        Err(error) if error.kind() == ErrorKind::NotFound => bail!(
             "`{source}` is neither a file nor a known topology: choose local, {}",
             built_in::NAMES
-        ))),
+        ),
         Err(error) => Err(Error::new(error.to_string()).in_file(name)),
     }
 }
 
 fn finish(machines: Vec<Machine>, options: &Options) -> Result<Loaded> {
     if machines.is_empty() {
-        return Err(Error::new("no topology is given"));
+        bail!("no topology is given");
     }
     let mut loaded = cluster::assemble(&machines, options)?;
     let any = |origin| machines.iter().any(|machine| machine.origin == origin);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use collsynth_model::Topology;
 use itertools::Itertools;
 
-use super::error::{Error, Result};
+use super::error::{Result, bail};
 use super::machine::Machine;
 use super::{Loaded, Options, cluster, file, named_machine};
 
@@ -37,7 +37,7 @@ impl Node {
 
     fn new(mut machine: Machine, options: &Options) -> Result<Self> {
         if machine.nodes() > 1 {
-            return Err(Error::new("the topology has several nodes: give that of one"));
+            bail!("the topology has several nodes: give that of one");
         }
         machine.nic_per_gpu = options.nic_bandwidth.or(machine.nic_per_gpu);
         Ok(Self { machine, without_links: options.without_links.clone() })
@@ -91,7 +91,7 @@ pub fn of_concurrent_groups(groups: &[Vec<Member>]) -> Vec<Result<Topology>> {
 
 fn join(members: &[Member], machines: Vec<Machine>) -> Result<Loaded> {
     if members.is_empty() {
-        return Err(Error::new("the group has no known node"));
+        bail!("the group has no known node");
     }
     let mut options = Options::default();
     let mut first_gpu = 0;

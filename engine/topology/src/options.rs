@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use collsynth_model::MAX_RANKS;
 
-use super::error::{Error, Result, quoted};
+use super::error::{Error, Result, bail, quoted};
 use super::{GpuModel, Network};
 
 /// Each field is a flag of the command line. Bandwidths are in GB/s.
@@ -49,7 +49,7 @@ impl FromStr for Nvlink {
             "switch" | "nvswitch" => Ok(Self::Switch),
             "mesh" | "direct" => Ok(Self::Mesh),
             "none" => Ok(Self::None),
-            _ => Err(Error::new(format!("{} is not switch, mesh or none", quoted(text)))),
+            _ => bail!("{} is not switch, mesh or none", quoted(text)),
         }
     }
 }
@@ -72,28 +72,26 @@ pub fn parse_gpus(text: &str) -> Result<Vec<Vec<usize>>> {
 /// Like [`parse_gpus`], for at most `limit` numbers below `limit`.
 pub fn parse_lists(text: &str, noun: &str, limit: usize) -> Result<Vec<Vec<usize>>> {
     let mut total = 0;
-    let mut parse_list = |list: &str| {
+    let parse_list = |list: &str| {
         let mut numbers = Vec::new();
         for item in list.split([',', ' ']).filter(|item| !item.is_empty()) {
             let (first, last) = item.split_once('-').unwrap_or((item, item));
             let (first, last) = (number(first, noun, limit)?, number(last, noun, limit)?);
             if first > last {
-                return Err(Error::new(format!("the range {first}-{last} runs backwards")));
+                bail!("the range {first}-{last} runs backwards");
             }
             total += last - first + 1;
             if total > limit {
-                return Err(Error::new(format!("more than {limit} {noun}s are listed")));
+                bail!("more than {limit} {noun}s are listed");
             }
             numbers.extend(first..=last);
         }
         if numbers.is_empty() {
-            return Err(Error::new(format!(
-                "a list of {noun}s is empty; write it like 0,1,2,3,7 or 0-3,7"
-            )));
+            bail!("a list of {noun}s is empty; write it like 0,1,2,3,7 or 0-3,7");
         }
         Ok(numbers)
     };
-    text.split('/').map(&mut parse_list).collect()
+    text.split('/').map(parse_list).collect()
 }
 
 /// Reads the two ends of a link, such as `3-7`.
@@ -119,7 +117,7 @@ pub fn parse_bandwidth(text: &str) -> Result<f64> {
     };
     let number = number.ok_or_else(|| problem("does not start with a number"))?;
     if number <= 0.0 {
-        return Err(Error::new(format!("the bandwidth {} must be above zero", quoted(text))));
+        bail!("the bandwidth {} must be above zero", quoted(text));
     }
     if unit.is_empty() {
         return Err(problem("has no unit"));

@@ -5,11 +5,10 @@
 
 use std::collections::HashSet;
 
-use collsynth_model::{LinkKind, Topology};
+use collsynth_model::{LinkKind, Topology, graph};
 use itertools::Itertools;
 
-use super::error::{Error, Result};
-use super::groups::Groups;
+use super::error::{Result, bail};
 use super::machine::{Machine, Origin};
 
 pub(super) fn keep_used_parts(node: &mut Machine, has_network: bool) -> Result<()> {
@@ -17,10 +16,13 @@ pub(super) fn keep_used_parts(node: &mut Machine, has_network: bool) -> Result<(
     if matches!(node.origin, Origin::Probed | Origin::Priced) {
         keep_links_on_routes(node, has_network)?;
     }
-    let linked: HashSet<_> =
-        node.wiring.links.iter().map(|link| link.to).filter(|&to| to >= gpus).collect();
-    node.keep(&(0..gpus).collect_vec(), |switch| linked.contains(&switch));
+    keep_with_linked_switches(node, &(0..gpus).collect_vec());
     Ok(())
+}
+
+fn keep_with_linked_switches(machine: &mut Machine, gpus: &[usize]) {
+    let linked: HashSet<_> = machine.wiring.links.iter().map(|link| link.to).collect();
+    machine.keep(gpus, |switch| linked.contains(&switch));
 }
 
 /// These GPUs of a topology, in this order, with what their routes to each other use.
@@ -29,7 +31,7 @@ pub fn subset(topology: &Topology, gpus: &[usize]) -> Result<Topology> {
         return Ok(topology.clone());
     }
     if !gpus.iter().all_unique() || gpus.iter().any(|&gpu| gpu >= topology.gpus()) {
-        return Err(Error::new("a group names a GPU twice, or one that the topology lacks"));
+        bail!("a group names a GPU twice, or one that the topology lacks");
     }
     let routes = gpus.iter().cartesian_product(gpus).filter_map(|(&a, &b)| topology.route(a, b));
     let used: HashSet<_> = routes.flat_map(|route| route.uses).map(|&(link, _)| link).collect();
@@ -37,8 +39,7 @@ pub fn subset(topology: &Topology, gpus: &[usize]) -> Result<Topology> {
     let links = topology.wiring().links.iter().enumerate();
     machine.wiring.links =
         links.filter(|(index, _)| used.contains(index)).map(|(_, &link)| link).collect();
-    let linked: HashSet<_> = machine.wiring.links.iter().map(|link| link.to).collect();
-    machine.keep(gpus, |switch| linked.contains(&switch));
+    keep_with_linked_switches(&mut machine, gpus);
     Ok(Topology::new(machine.wiring)?)
 }
 
@@ -49,10 +50,9 @@ fn keep_links_on_routes(node: &mut Machine, has_network: bool) -> Result<()> {
     let (topology, shift) = node.with_outside()?;
     let on_nvlink = |a, b| topology.route(a, b).is_some_and(|route| route.kind == LinkKind::Nvlink);
 
-    let mut islands = Groups::of_one_each(outside + 1);
-    let inside = (0..outside).cartesian_product(0..outside);
-    inside.filter(|&(a, b)| on_nvlink(a, b)).for_each(|(a, b)| islands.merge(a, b));
-    let island = islands.firsts();
+    let islands = graph::groups(&topology, |route| route.kind == LinkKind::Nvlink);
+    let island_of = |gpu| islands.iter().position(|island| island.contains(&gpu));
+    let island = (0..=outside).map(island_of).collect_vec();
     let ends = outside + usize::from(has_network);
     let pairs = (0..ends).cartesian_product(0..ends);
     let pairs = pairs.filter(|&(a, b)| island[a] != island[b] || on_nvlink(a, b));

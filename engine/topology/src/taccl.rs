@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::Options;
 use super::built_in::DGX1;
-use super::error::{Error, Result};
+use super::error::{Error, Result, bail};
 use super::machine::{Machine, Origin};
 
 const MAX_GPUS: usize = 256;
@@ -39,8 +39,7 @@ pub(super) fn machine(text: &str, options: &Options) -> Result<Machine> {
     let file: File = serde_json::from_str(text)?;
     let (gpus, nics) = (file.gpus_per_node, file.nics_per_node);
     if !(1..=MAX_GPUS).contains(&gpus) || nics > gpus {
-        let message = format!("a node takes 1 to {MAX_GPUS} GPUs, and at most a NIC for each");
-        return Err(Error::new(message));
+        bail!("a node takes 1 to {MAX_GPUS} GPUs, and at most a NIC for each");
     }
     let wiring = Wiring { generation: Generation::Volta, ..Wiring::with_gpus(gpus) };
     let mut machine = Machine::new(Origin::Priced, wiring);
@@ -113,12 +112,10 @@ fn wire(file: &File, machine: &mut Machine, bandwidth: impl Fn(f64) -> f64) -> R
             }
             "Two classes of links mean the wiring of an NDv2"
         }
-        _ => {
-            return Err(Error::new(format!(
-                "give `links` and `betas` as {gpus} rows of {gpus}, or `node_betas_list` with one \
+        _ => bail!(
+            "give `links` and `betas` as {gpus} rows of {gpus}, or `node_betas_list` with one \
                  cost for a switch or two for the 8 GPUs of an NDv2"
-            )));
-        }
+        ),
     };
     machine.assume(None, format!("{shape}; `links` and `betas` in the file change that."));
     Ok(())

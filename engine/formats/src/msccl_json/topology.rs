@@ -1,10 +1,12 @@
 //! The topology JSON of msccl-tools: `links[destination][source]` and shared `switches`, in units.
 
+use std::collections::BTreeSet;
+
 use collsynth_model::{LinkKind, SharedCap, Topology, Wiring};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, bail};
 
 /// What one link of msccl-tools carries, in GB/s: an NVLink of the DGX-1 that it was made for.
 pub const MSCCL_UNIT: f64 = 25.0;
@@ -30,9 +32,7 @@ pub fn read_msccl(value: &Value, unit: f64) -> Result<Topology> {
     let mut wiring = Wiring::with_gpus(gpus);
     for (to, row) in file.links.iter().enumerate() {
         if row.len() != gpus {
-            let found = row.len();
-            let message = format!("`links` has {gpus} rows, but row {to} has {found} entries");
-            return Err(Error::new(message));
+            bail!("`links` has {gpus} rows, but row {to} has {} entries", row.len());
         }
         for (from, &units) in row.iter().enumerate() {
             if from != to && units != 0.0 {
@@ -68,11 +68,7 @@ pub fn write_msccl(topology: &Topology, name: &str, unit: f64) -> Value {
     }
     let switches = users.iter().enumerate().filter(|(_, pairs)| pairs.len() > 1);
     let switches = switches.filter_map(|(resource, pairs)| {
-        let (mut sources, mut destinations): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
-        for ranks in [&mut sources, &mut destinations] {
-            ranks.sort_unstable();
-            ranks.dedup();
-        }
+        let (sources, destinations): (BTreeSet<_>, BTreeSet<_>) = pairs.iter().copied().unzip();
         let reached =
             |&from: &usize| destinations.iter().filter(|&&to| links[to][from] > 0).count();
         let bandwidth = units(topology.bandwidth(resource));

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use collsynth_model::{Buffer, Kind, Op, Program, Protocol, Runtime, format_size};
 use collsynth_verify::{Properties, Verified};
 
-use super::dialect::{MOST_CHUNKS_PER_STEP, Obstacle, coll_name, obstacles};
+use super::dialect::{Obstacle, coll_name, obstacles};
 use super::document::{Document, Gpu};
 use super::lower::{Rules, lower};
 
@@ -134,7 +134,6 @@ fn build<T: AsRef<Program>>(
     }
     let sizes = safe_sizes(program, properties, &options.sizes)?;
     let rules = Rules {
-        most_chunks: MOST_CHUNKS_PER_STEP,
         cuts_messages: properties.survives_splitting,
         merges_reductions: adds_each_sum_once(program),
     };

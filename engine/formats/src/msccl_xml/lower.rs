@@ -7,13 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use collsynth_model::{Block, Op, Slot, Step, StepRef};
 
+use super::dialect::MOST_CHUNKS_PER_STEP;
 use super::document::{FlaggedStep, MOST_MERGED_SOURCES, ThreadBlock};
 
 #[derive(Clone, Copy)]
 pub struct Rules {
-    /// Longer steps are cut into pieces of this many chunks.
-    pub most_chunks: u32,
-    /// Whether messages may be cut too, and not only local steps.
+    /// Whether messages that are too long may be cut into pieces, as local steps always are.
     pub cuts_messages: bool,
     /// A merged reduction adds its sources in an order of its own.
     pub merges_reductions: bool,
@@ -53,7 +52,7 @@ fn lower_block(blocks: &[Block], index: usize, rules: Rules) -> (ThreadBlock, Ve
             lowered.extend(waits.into_iter().map(Step::wait));
             let is_local = !step.op.sends() && !step.op.receives();
             let piece =
-                if is_local || rules.cuts_messages { rules.most_chunks } else { step.count };
+                if is_local || rules.cuts_messages { MOST_CHUNKS_PER_STEP } else { step.count };
             for offset in (0..step.count).step_by(piece as usize) {
                 let moved = |used, slot: Slot| if used { slot.plus(offset) } else { Slot::UNUSED };
                 lowered.push(Step {

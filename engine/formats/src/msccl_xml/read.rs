@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use collsynth_model::{MAX_RANKS, Op, Rank, Slot, Step, StepRef};
+use collsynth_model::{MAX_RANKS, Op, Protocol, Rank, Slot, Step, StepRef};
 use itertools::Itertools;
 use quick_xml::Reader;
 use quick_xml::events::{BytesStart, Event};
@@ -67,17 +67,12 @@ impl Parser<'_> {
                 Event::Empty(tag) => self.open(&tag).and_then(|()| self.close())?,
                 Event::End(_) => self.close()?,
                 Event::Comment(_) => {}
-                Event::Text(text) => match text.find(|c| !" \r\n".contains(c)) {
-                    Some(at) => {
-                        self.offset += at;
-                        self.note_oddity(if text[at..].starts_with('\t') {
-                            "a tab"
-                        } else {
-                            "loose text"
-                        });
-                    }
-                    None => continue,
-                },
+                Event::Text(text) => {
+                    let Some(at) = text.find(|c| !" \r\n".contains(c)) else { continue };
+                    self.offset += at;
+                    let what = if text[at..].starts_with('\t') { "a tab" } else { "loose text" };
+                    self.note_oddity(what);
+                }
                 Event::Eof => break,
                 _ => self.note_oddity("a declaration or entity"),
             }
@@ -154,8 +149,7 @@ impl Parser<'_> {
         }
         self.document = Some(Document {
             name: algo.optional("name", Element::text)?.unwrap_or_default().to_owned(),
-            protocol: algo
-                .choice("proto", &collsynth_model::Protocol::ALL, |protocol| protocol.name())?,
+            protocol: algo.choice("proto", &Protocol::ALL, Protocol::name)?,
             channels: algo.optional("nchannels", Element::number)?,
             chunks_per_loop: algo.number("nchunksperloop")?,
             coll: algo.text("coll")?.to_owned(),
@@ -324,11 +318,8 @@ impl<'a> Element<'a> {
         let chosen =
             choices.iter().copied().find(|&choice| name(choice).eq_ignore_ascii_case(text));
         chosen.ok_or_else(|| {
-            format!(
-                "{} is not one of {}",
-                quote(key, text),
-                choices.iter().map(|&c| name(c)).join(", ")
-            )
+            let names = choices.iter().copied().map(name).join(", ");
+            format!("{} is not one of {names}", quote(key, text))
         })
     }
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{GENERATIONS, LINK_KINDS, SWITCH_KINDS, implied_kind};
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result, bail, quoted};
 use crate::machine::{Machine, Origin};
 use crate::options::number_and_unit;
 use crate::{Options, parse_bandwidth};
@@ -82,10 +82,10 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
         let links = entry.links(&wiring, &names)?;
         let form = (links[0].from, links.len());
         if links.iter().any(|it| *listed.entry((it.from, it.to, it.kind)).or_insert(form) != form) {
-            return Err(Error::new(
+            bail!(
                 "this link is already listed in another form; `between` makes both directions, \
-                 and parallel links add up if they are written alike",
-            ));
+                 and parallel links add up if they are written alike"
+            );
         }
         wiring.links.extend(links);
         Ok(())
@@ -103,18 +103,11 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
 
 fn gpus_of(file: &File) -> Result<Wiring> {
     if !(1..=MAX_RANKS).contains(&file.gpus) {
-        return Err(Error::new(format!(
-            "`gpus` is {}; it must be from 1 to {MAX_RANKS}",
-            file.gpus
-        )));
+        bail!("`gpus` is {}; it must be from 1 to {MAX_RANKS}", file.gpus);
     }
     let node_of_gpu = file.node_of_gpu.clone().unwrap_or_else(|| vec![0; file.gpus]);
     if node_of_gpu.len() != file.gpus {
-        return Err(Error::new(format!(
-            "`node_of_gpu` has {} entries for {} GPUs",
-            node_of_gpu.len(),
-            file.gpus
-        )));
+        bail!("`node_of_gpu` has {} entries for {} GPUs", node_of_gpu.len(), file.gpus);
     }
     let generation = file.generation.as_ref().map(|name| choose("generation", name, &GENERATIONS));
     let CalibrationEntry { link_efficiency, latency_scale } = file.calibration;
@@ -147,11 +140,7 @@ impl LinkEntry {
     fn links(&self, wiring: &Wiring, names: &HashMap<String, Vertex>) -> Result<Vec<Link>> {
         let (from, to) = match (self.between.as_deref(), &self.from, &self.to) {
             (Some([from, to]), None, None) | (None, Some(from), Some(to)) => (from, to),
-            _ => {
-                return Err(Error::new(
-                    "a link has either `between` with two ends, or `from` and `to`",
-                ));
-            }
+            _ => bail!("a link has either `between` with two ends, or `from` and `to`"),
         };
         let vertex = |end: &Value| match end.as_u64() {
             Some(gpu) => check_gpu(wiring, gpu as usize),
@@ -164,7 +153,7 @@ impl LinkEntry {
         };
         let (from, to) = (vertex(from)?, vertex(to)?);
         if from == to {
-            return Err(Error::new("the link ends where it starts"));
+            bail!("the link ends where it starts");
         }
         let kind = match &self.kind {
             Some(name) => choose("kind of link", name, &LINK_KINDS)?,
@@ -201,10 +190,7 @@ fn parse_latency(text: &str) -> Result<f64> {
         (Some(number @ 0.0..), "ns") => Ok(number / 1e3),
         (Some(number @ 0.0..), "us" | "µs" | "μs") => Ok(number),
         (Some(number @ 0.0..), "ms") => Ok(number * 1e3),
-        _ => Err(Error::new(format!(
-            "the latency {} is not a time in ns, us or ms, such as `1.5 us`",
-            quoted(text)
-        ))),
+        _ => bail!("the latency {} is not a time in ns, us or ms, such as `1.5 us`", quoted(text)),
     }
 }
 
@@ -227,10 +213,10 @@ fn find_ports(machine: &mut Machine, options: &Options) -> Result<()> {
         return Ok(());
     }
     if wiring.links.iter().any(|link| link.kind == LinkKind::Network) {
-        return Err(Error::new(
+        bail!(
             "the file has network links, which only join GPUs of different nodes, but all its GPUs \
-             are on one; give `node_of_gpu`, as in [0, 0, 1, 1]",
-        ));
+             are on one; give `node_of_gpu`, as in [0, 0, 1, 1]"
+        );
     }
     for nic in nics {
         let bandwidth = machine.assumed_nic_bandwidth(options);

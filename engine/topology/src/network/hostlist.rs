@@ -23,7 +23,7 @@ pub fn parse_hosts(text: &str) -> Result<Vec<String>> {
     if names.is_empty() { Err(wrong("is empty".into())) } else { Ok(names) }
 }
 
-fn expand(pattern: &str, room: usize) -> std::result::Result<Vec<String>, String> {
+fn expand(pattern: &str, room: usize) -> Result<Vec<String>, String> {
     let too_many = || format!("has more than {MAX_NAMES} names");
     let unmatched = || "has an unmatched bracket".to_owned();
     let mut pieces = pattern.split('[');
@@ -61,7 +61,7 @@ fn expand(pattern: &str, room: usize) -> std::result::Result<Vec<String>, String
     }
 }
 
-fn check_length(length: usize) -> std::result::Result<(), String> {
+fn check_length(length: usize) -> Result<(), String> {
     match length {
         ..=MAX_NAME_LENGTH => Ok(()),
         _ => Err(format!("has a name of more than {MAX_NAME_LENGTH} characters")),

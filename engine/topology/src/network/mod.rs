@@ -12,7 +12,7 @@ pub use hostlist::parse_hosts;
 pub use slurm::SlurmNetwork;
 
 use super::Options;
-use super::error::{Error, Result, quoted};
+use super::error::{Error, Result, bail, quoted};
 use super::machine::{Machine, Port};
 
 /// A hop between two switches. The usual latency of a network link is mostly its NIC's.
@@ -26,13 +26,6 @@ pub enum Network {
     /// The nth NIC of every node on the nth leaf switch, and a spine above the leaves.
     Rails,
     Slurm(SlurmNetwork),
-}
-
-/// A node's NICs, as vertices of the whole cluster.
-pub(super) struct Uplinks {
-    pub ports: Vec<Port>,
-    /// Of all its NICs, those that the picked GPUs do not use included.
-    pub total_bandwidth: f64,
 }
 
 /// Finds the flags that need another flag, whatever the number of nodes.
@@ -53,16 +46,23 @@ pub(super) fn check(options: &Options) -> Result<()> {
     Err(Error::new(problem))
 }
 
-pub(super) fn join(cluster: &mut Machine, nodes: &[Uplinks], options: &Options) -> Result<()> {
+/// `nodes` has the ports of each node, as vertices of the whole cluster. `per_node` is the mean
+/// bandwidth of all of a node's NICs, those that the picked GPUs do not use included.
+pub(super) fn join(
+    cluster: &mut Machine,
+    nodes: &[Vec<Port>],
+    per_node: f64,
+    options: &Options,
+) -> Result<()> {
     match &options.network {
         Network::Flat => {
             let switch = cluster.wiring.add_switch(SwitchKind::Network);
-            nodes.iter().flat_map(|node| &node.ports).for_each(|port| plug(cluster, port, switch));
+            nodes.iter().flatten().for_each(|port| plug(cluster, port, switch));
             cluster
                 .assume(None, "The nodes are on one non-blocking network; --network changes that.");
         }
         Network::Rails => rails(cluster, nodes, options),
-        Network::Slurm(slurm) => tree(cluster, nodes, slurm, options)?,
+        Network::Slurm(slurm) => tree(cluster, nodes, per_node, slurm, options)?,
     }
     Ok(())
 }
@@ -92,9 +92,9 @@ fn oversubscription(options: &Options, level: usize) -> f64 {
     options.oversubscription.get(level).copied().unwrap_or(1.0)
 }
 
-fn rails(cluster: &mut Machine, nodes: &[Uplinks], options: &Options) {
+fn rails(cluster: &mut Machine, nodes: &[Vec<Port>], options: &Options) {
     let mut leaves = BTreeMap::new();
-    for port in nodes.iter().flat_map(|node| &node.ports) {
+    for port in nodes.iter().flatten() {
         let new_leaf = || (cluster.wiring.add_switch(SwitchKind::Network), 0.0);
         let (leaf, from_below) = leaves.entry(port.rail).or_insert_with(new_leaf);
         *from_below += port.bandwidth;
@@ -110,7 +110,7 @@ fn rails(cluster: &mut Machine, nodes: &[Uplinks], options: &Options) {
 
 fn slurm_leaves<'a>(slurm: &'a SlurmNetwork, hosts: &[String]) -> Result<Vec<&'a [usize]>> {
     if let Some(twice) = hosts.iter().duplicates().next() {
-        return Err(Error::new(format!("--hosts names {} twice", quoted(twice))));
+        bail!("--hosts names {} twice", quoted(twice));
     }
     let switches = |host: &String| {
         slurm.switches_of.get(host).map(Vec::as_slice).ok_or_else(|| {
@@ -124,7 +124,8 @@ fn slurm_leaves<'a>(slurm: &'a SlurmNetwork, hosts: &[String]) -> Result<Vec<&'a
 /// Builds the part of the tree that lies between the job's nodes.
 fn tree(
     cluster: &mut Machine,
-    nodes: &[Uplinks],
+    nodes: &[Vec<Port>],
+    per_node: f64,
     slurm: &SlurmNetwork,
     options: &Options,
 ) -> Result<()> {
@@ -138,7 +139,7 @@ fn tree(
             cluster.assume(None, text);
             first
         }
-        None => return Err(Error::new(format!("the network has only {}", slurm.summary()))),
+        None => bail!("the network has only {}", slurm.summary()),
     };
     let mut leaves = Vec::new();
     for (host, listed) in hosts.iter().zip(slurm_leaves(slurm, hosts)?) {
@@ -156,7 +157,6 @@ fn tree(
         cluster.assume(None, text);
     }
 
-    let per_node = nodes.iter().map(|node| node.total_bandwidth).sum::<f64>() / nodes.len() as f64;
     let edges = uplinks(slurm, per_node, options);
     let top = slurm.switches.len();
     let used = used_switches(&edges, &leaves, top + 1);
@@ -167,9 +167,9 @@ fn tree(
                     a fuller file for --network changes that.";
         cluster.assume(None, text);
     }
-    for (node, leaf) in nodes.iter().zip(leaves) {
+    for (ports, leaf) in nodes.iter().zip(leaves) {
         let leaf = vertices[leaf].expect("a switch with a node of the job is used");
-        node.ports.iter().for_each(|port| plug(cluster, port, leaf));
+        ports.iter().for_each(|port| plug(cluster, port, leaf));
     }
     for &Edge { lower, upper, bandwidth } in &edges {
         if let (Some(lower), Some(upper)) = (vertices[lower], vertices[upper]) {

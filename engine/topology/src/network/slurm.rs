@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::iter::zip;
 
 use itertools::Itertools;
 
 use super::hostlist::{MAX_NAMES, parse_hosts};
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result, bail, quoted};
 use collsynth_formats::input::plain;
 
 /// Real networks have two to four.
@@ -57,25 +58,20 @@ fn starts_record(line: &str) -> bool {
 impl SlurmNetwork {
     /// Reads `topology.conf`, or the output of `scontrol show topology`.
     pub fn parse(text: &str) -> Result<Self> {
-        let mut records = records(&plain(text)?)?;
+        let records = records(&plain(text)?)?;
         let levels = levels(&records)?;
-        let order = (0..records.len()).sorted_by_key(|&record| levels[record]).collect_vec();
-        let place: HashMap<_, _> = order
-            .iter()
-            .enumerate()
-            .map(|(place, &record)| (records[record].name.clone(), place))
-            .collect();
         let has_blocks = records.iter().any(|record| record.is_block);
+        let records = zip(levels, records).sorted_by_key(|&(level, _)| level).collect_vec();
+        let place: HashMap<_, _> = records.iter().map(|(_, it)| it.name.clone()).zip(0..).collect();
         let mut network = Self {
             switches: Vec::new(),
             hosts: Vec::new(),
             switches_of: HashMap::new(),
             has_blocks,
         };
-        for (index, &at) in order.iter().enumerate() {
-            let Record { name, hosts, children, .. } = std::mem::take(&mut records[at]);
-            let mut switch = Switch { name, hosts: 0, children: Vec::new(), level: levels[at] };
-            switch.children = children.iter().map(|child| place[child]).unique().collect();
+        for (index, (level, Record { name, hosts, children, .. })) in (0..).zip(records) {
+            let children = children.iter().map(|child| place[child]).unique().collect();
+            let mut switch = Switch { name, hosts: 0, children, level };
             for host in hosts {
                 match network.switches_of.entry(host) {
                     // `scontrol` lists a node again under each switch above its own.
@@ -91,7 +87,7 @@ impl SlurmNetwork {
             network.switches.push(switch);
         }
         if network.hosts.is_empty() {
-            return Err(Error::new("no `SwitchName=` or `BlockName=` line lists any `Nodes=`"));
+            bail!("no `SwitchName=` or `BlockName=` line lists any `Nodes=`");
         }
         Ok(network)
     }
@@ -142,11 +138,11 @@ fn record(line: usize, text: &str) -> Result<Record> {
     let mut record = Record { line, ..Record::default() };
     for field in text.split_whitespace() {
         let Some((key, value)) = field.split_once('=') else {
-            return Err(Error::new(format!("{} is not of the form Key=value", quoted(field))));
+            bail!("{} is not of the form Key=value", quoted(field));
         };
         let value = value.trim_matches('"');
         let list = |old: &[String]| match value {
-            _ if !old.is_empty() => Err(Error::new(format!("{} is given twice", quoted(key)))),
+            _ if !old.is_empty() => bail!("{} is given twice", quoted(key)),
             "" | "(null)" => Ok(Vec::new()),
             _ => parse_hosts(value),
         };
@@ -157,11 +153,11 @@ fn record(line: usize, text: &str) -> Result<Record> {
             "nodes" => record.hosts = list(&record.hosts)?,
             "switches" => record.children = list(&record.children)?,
             "linkspeed" | "level" | "blockindex" | "blocksize" => {}
-            _ => return Err(Error::new(format!("the key {} is not expected here", quoted(key)))),
+            _ => bail!("the key {} is not expected here", quoted(key)),
         }
     }
     if record.name.is_empty() {
-        return Err(Error::new("the switch or block has no name"));
+        bail!("the switch or block has no name");
     }
     Ok(record)
 }

@@ -5,7 +5,7 @@
 
 use super::MAX_DEVICES;
 use super::pcie::Distance;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result, bail, quoted};
 
 /// Twice what any GPU has. A larger count has run together with the next column.
 const MAX_NVLINKS: u32 = 36;
@@ -88,9 +88,9 @@ pub(super) fn read(text: &str) -> Result<Matrix> {
         }
     }
     let Some(first) = rows.first() else {
-        return Err(Error::new(
-            "GPUs are named, but no row of `nvidia-smi topo -m` follows, such as `GPU0 X NV2 SYS`",
-        ));
+        bail!(
+            "GPUs are named, but no row of `nvidia-smi topo -m` follows, such as `GPU0 X NV2 SYS`"
+        );
     };
     let header = header
         .iter()
@@ -167,7 +167,7 @@ fn cell_at(text: &str) -> Option<(Cell, &str)> {
 }
 
 /// Makes sure that no row is lost. On failure, says where and what.
-fn check_labels(header: Option<&[&str]>, rows: &[Row]) -> std::result::Result<(), (usize, String)> {
+fn check_labels(header: Option<&[&str]>, rows: &[Row]) -> Result<(), (usize, String)> {
     let Some(header) = header else {
         let square = rows.iter().all(|row| row.cells.len() <= rows.len());
         let message = "the header of the matrix is missing, so GPUs cannot be told from NICs";
@@ -206,12 +206,7 @@ fn split_fused_affinity(rows: &mut [Row]) {
     }
 }
 
-fn check_cells(
-    gpu: usize,
-    row: &Row,
-    gpus: usize,
-    columns: usize,
-) -> std::result::Result<(), String> {
+fn check_cells(gpu: usize, row: &Row, gpus: usize, columns: usize) -> Result<(), String> {
     if columns - gpus > MAX_DEVICES {
         return Err(format!("is part of a matrix with more than {MAX_DEVICES} NICs"));
     }

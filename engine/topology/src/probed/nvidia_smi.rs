@@ -6,8 +6,8 @@ pub(crate) use super::matrix::is_matrix;
 use super::matrix::{self, Cell};
 use super::nvlinks::Nvlinks;
 use super::pcie;
-use crate::error::{Error, Result};
-use crate::gpu_model::{A100, A800, A6000, H100, P100, V100, usual_socket_link};
+use crate::error::{Result, bail};
+use crate::gpu_model::{A100, A800, A6000, H100, P100, V100};
 use crate::machine::{Machine, Origin};
 use crate::{GpuModel, Nvlink, Options};
 
@@ -31,7 +31,6 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
     let known = options.gpu_model.or_else(|| model_named_in(text));
     let links = interpret(printed, known, options, &mut machine)?;
     let model = known.unwrap_or_else(|| guess_model(&links, options, &mut machine));
-    machine.wiring.generation = model.generation;
     links.wire(&mut machine, model, options);
 
     let mut devices: Vec<_> = (0..gpus).collect();
@@ -52,8 +51,7 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
         machine.assume(LinkKind::Pcie, text);
         usual
     });
-    let cpus = pcie::add_tree(&mut machine, &devices, &distances, pcie_bandwidth);
-    pcie::join_cpus(&mut machine, &cpus, usual_socket_link(model.generation));
+    pcie::add_tree(&mut machine, &devices, &distances, pcie_bandwidth);
     Ok(machine)
 }
 
@@ -83,11 +81,11 @@ fn interpret(
     let row_sum = printed.iter().map(|row| row.iter().sum()).max().unwrap_or(0);
     let budget = model.unwrap_or(H100).links;
     if let Some(model) = model.filter(|model| widest > model.links) {
-        return Err(Error::new(format!(
+        bail!(
             "the matrix has NV{widest}, but the {} class has {budget} NVLinks; \
              give the right model with --gpu-model",
             model.name()
-        )));
+        );
     }
     let too_many = row_sum > budget;
     let too_wide = row_sum > widest && widest > WIDEST_MESH_PAIR;

@@ -33,8 +33,10 @@ impl Nvlinks {
         self.of_each_gpu().into_iter().max().unwrap_or(0)
     }
 
+    /// Gives the machine these links, and the generation of `model`.
     /// All the NVSwitches of a machine are one vertex: a transfer is spread over all of them.
     pub fn wire(&self, machine: &mut Machine, model: GpuModel, options: &Options) {
+        machine.wiring.generation = model.generation;
         if options.nvlink == Some(Nvlink::None) {
             return;
         }

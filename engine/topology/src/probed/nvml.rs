@@ -1,6 +1,7 @@
 //! The machine that this process runs on, asked through NVML. The library is loaded at run time.
 
 use collsynth_model::Wiring;
+use itertools::Itertools;
 use nvml_wrapper::enum_wrappers::device::TopologyLevel;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
@@ -8,7 +9,6 @@ use nvml_wrapper::{Device, Nvml};
 use super::nvlinks::Nvlinks;
 use super::pcie::{self, Distance};
 use crate::error::{Error, Result};
-use crate::gpu_model::usual_socket_link;
 use crate::machine::{Machine, Origin};
 use crate::{GpuModel, Options};
 
@@ -30,11 +30,9 @@ pub(crate) fn read(options: &Options) -> Result<Machine> {
         .map_err(|error| Error::new(format!("NVML cannot describe the local GPUs: {error}")))
 }
 
-fn probe(nvml: &Nvml, options: &Options) -> std::result::Result<Machine, NvmlError> {
+fn probe(nvml: &Nvml, options: &Options) -> Result<Machine, NvmlError> {
     let indices = 0..nvml.device_count()?;
-    let devices = indices
-        .map(|index| nvml.device_by_index(index))
-        .collect::<std::result::Result<Vec<_>, _>>()?;
+    let devices: Vec<_> = indices.map(|index| nvml.device_by_index(index)).try_collect()?;
     let mut machine = Machine::new(Origin::Probed, Wiring::with_gpus(devices.len()));
     let Some(first) = devices.first() else { return Ok(machine) };
 
@@ -43,7 +41,6 @@ fn probe(nvml: &Nvml, options: &Options) -> std::result::Result<Machine, NvmlErr
     let capability = (capability.major * 10 + capability.minor).unsigned_abs();
     let model =
         options.gpu_model.unwrap_or(GpuModel::of_capability(capability, links.most_on_one_gpu()));
-    machine.wiring.generation = model.generation;
     links.wire(&mut machine, model, options);
 
     // A virtual machine may not answer these, and the tree is then the simplest that fits.
@@ -64,14 +61,12 @@ fn probe(nvml: &Nvml, options: &Options) -> std::result::Result<Machine, NvmlErr
     let bandwidth =
         options.pcie_bandwidth.or(slot.filter(|&slot| slot > 0.0)).unwrap_or(model.pcie_bandwidth);
     let gpus: Vec<_> = (0..devices.len()).collect();
-    let cpus = pcie::add_tree(&mut machine, &gpus, &distances, bandwidth);
-    pcie::join_cpus(&mut machine, &cpus, usual_socket_link(model.generation));
+    pcie::add_tree(&mut machine, &gpus, &distances, bandwidth);
     Ok(machine)
 }
 
-fn nvlinks(devices: &[Device]) -> std::result::Result<Nvlinks, NvmlError> {
-    let bus_ids = devices.iter().map(|device| Ok(device.pci_info()?.bus_id));
-    let bus_ids = bus_ids.collect::<std::result::Result<Vec<_>, NvmlError>>()?;
+fn nvlinks(devices: &[Device]) -> Result<Nvlinks, NvmlError> {
+    let addresses: Vec<_> = devices.iter().map(Device::pci_info).try_collect()?;
     let mut links = Nvlinks::none(devices.len());
     for (gpu, device) in devices.iter().enumerate() {
         for number in 0..LINK_NUMBERS {
@@ -81,7 +76,7 @@ fn nvlinks(devices: &[Device]) -> std::result::Result<Nvlinks, NvmlError> {
             }
             let remote = link.remote_pci_info().ok();
             let peer = remote.and_then(|remote| {
-                bus_ids.iter().position(|id| id.eq_ignore_ascii_case(&remote.bus_id))
+                addresses.iter().position(|own| own.bus_id.eq_ignore_ascii_case(&remote.bus_id))
             });
             match (remote_type(device, number), peer) {
                 (Some(REMOTE_SWITCH), _) | (None, None) => links.to_switch[gpu] += 1,

@@ -3,7 +3,7 @@
 use collsynth_model::{LinkKind, SwitchKind, Vertex};
 use itertools::Itertools;
 
-use crate::groups::Groups;
+use crate::gpu_model::usual_socket_link;
 use crate::machine::Machine;
 
 /// What lies between two devices, nearest first.
@@ -15,7 +15,28 @@ pub(super) enum Distance {
     TwoCpus,
 }
 
-/// Joins `devices`, the GPUs first, to switches and CPUs, and returns the CPUs.
+/// For each device, the first device of its group.
+struct Groups(Vec<usize>);
+
+impl Groups {
+    fn of_one_each(devices: usize) -> Self {
+        Self((0..devices).collect())
+    }
+
+    fn merge(&mut self, a: usize, b: usize) {
+        let (kept, gone) = (self.0[a].min(self.0[b]), self.0[a].max(self.0[b]));
+        if kept != gone {
+            self.0.iter_mut().filter(|group| **group == gone).for_each(|group| *group = kept);
+        }
+    }
+
+    fn members(&self) -> Vec<Vec<usize>> {
+        let firsts = self.0.iter().unique();
+        firsts.map(|first| self.0.iter().positions(|group| group == first).collect()).collect()
+    }
+}
+
+/// Joins `devices`, the GPUs first, to switches and CPUs, and the CPUs to each other.
 /// `distances[gpu][device]` is `None` where it is not known, as when `nvidia-smi` prints the
 /// NVLinks of a pair in its place.
 pub(super) fn add_tree(
@@ -23,7 +44,7 @@ pub(super) fn add_tree(
     devices: &[Vertex],
     distances: &[Vec<Option<Distance>>],
     pcie_bandwidth: f64,
-) -> Vec<Vertex> {
+) {
     let cells = || {
         let rows = distances.iter().enumerate();
         rows.flat_map(|(a, row)| row.iter().enumerate().map(move |(b, &distance)| (a, b, distance)))
@@ -53,7 +74,7 @@ pub(super) fn add_tree(
             cpus.extend(is_cpu.then_some(parent));
         }
     }
-    cpus
+    join_cpus(machine, &cpus, usual_socket_link(machine.wiring.generation));
 }
 
 /// Gives each pair of CPUs a link, as NCCL does.

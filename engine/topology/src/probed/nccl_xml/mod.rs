@@ -9,7 +9,7 @@ use itertools::Itertools;
 use roxmltree::{Document, Node};
 
 use super::MAX_DEVICES;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result, bail, quoted};
 use crate::machine::{Machine, Origin};
 use crate::{GpuModel, Nvlink, Options};
 use collsynth_formats::input::without_surroundings;
@@ -79,7 +79,6 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
             (model, gpu_links::usual(gpus.len(), model, options, &mut machine))
         }
     };
-    machine.wiring.generation = model.generation;
     links.wire(&mut machine, model, options);
     host_tree::add(system, &gpus, model, options, &mut machine)?;
     Ok(machine)
@@ -88,16 +87,14 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
 /// Before parsing, whose time grows with the square of one element's attributes.
 fn check_size(xml: &str) -> Result<()> {
     if xml.bytes().filter(|byte| b"<=".contains(byte)).count() > MAX_PARTS {
-        return Err(Error::new(format!(
-            "the XML has more than {MAX_PARTS} elements and attributes"
-        )));
+        bail!("the XML has more than {MAX_PARTS} elements and attributes");
     }
     let attributes = |tag: &str| {
         let values = tag.split('=').skip(1);
         values.filter(|value| value.trim_start().starts_with(['"', '\''])).count()
     };
     if xml.split('<').any(|tag| attributes(tag) > MAX_ATTRIBUTES) {
-        return Err(Error::new(format!("an element has more than {MAX_ATTRIBUTES} attributes")));
+        bail!("an element has more than {MAX_ATTRIBUTES} attributes");
     }
     Ok(())
 }
@@ -115,9 +112,7 @@ fn find_gpus<'a>(system: Node<'a, 'a>) -> Result<Vec<Gpu<'a>>> {
         gpus.retain(|gpu| has_class(gpu.pci, "0x03") || has_class(gpu.pci, "0x12"));
     }
     if gpus.is_empty() {
-        return Err(Error::new(
-            "the XML has no `gpu` element, and no `pci` element of a GPU's class",
-        ));
+        bail!("the XML has no `gpu` element, and no `pci` element of a GPU's class");
     }
     if let Some(extra) = gpus.get(MAX_DEVICES) {
         return Err(fault(extra.pci, format!("the file has more than {MAX_DEVICES} GPUs")));
