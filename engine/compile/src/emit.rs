@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use collsynth_model::{Block, Buffer, Op, Program, Rank, RankProgram, Slot, Step};
+use collsynth_model::{Block, Buffer, Memory, Op, Program, Rank, RankProgram, Slot, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Options;
@@ -10,7 +10,6 @@ use crate::implied::remove_implied;
 use crate::place::{Move, PlacedRank};
 use crate::unfolded::{Clocks, Unfolded};
 use crate::waits::Writer;
-use collsynth_model::Memory;
 
 /// One end of a connection, as its own rank sees it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -32,11 +31,8 @@ pub fn emit(
     {
         let end_of = |message: &Move| {
             let sends = message.from == rank;
-            End {
-                channel: message.channel,
-                peer: if sends { message.to } else { message.from },
-                sends,
-            }
+            let peer = if sends { message.to } else { message.from };
+            End { channel: message.channel, peer, sends }
         };
         let messages = turns.iter().map(|&(_, index)| &messages[index as usize]);
         let (mut blocks, block_of) =

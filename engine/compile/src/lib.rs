@@ -137,8 +137,8 @@ pub fn compile(
     let schedule = &*split(schedule, options.split);
     check(schedule, topology)?;
     let pipeline = Traffic::of(schedule, topology).pipeline(options.phases);
-    let placed = place::place(schedule, topology, options)?;
-    let messages = merge::merge(placed.moves, &pipeline, options, schedule.chunks);
+    let (moves, placed) = place::place(schedule, topology, options)?;
+    let messages = merge::merge(moves, &pipeline, options, schedule.chunks);
     let mut program = Program {
         collective: schedule.collective.clone(),
         chunks: schedule.chunks,
@@ -147,7 +147,7 @@ pub fn compile(
         tile_bytes: options.tile_bytes,
         ranks: Vec::new(),
     };
-    program.ranks = emit::emit(&program, &messages, &placed.ranks, options);
+    program.ranks = emit::emit(&program, &messages, &placed, options);
     Ok(program)
 }
 

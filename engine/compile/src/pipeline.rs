@@ -104,7 +104,6 @@ impl Traffic {
     /// Cuts the steps into at most `count` phases of about equal duration.
     pub fn pipeline(&self, count: u32) -> Pipeline {
         let mut phases: Vec<Phase> = Vec::new();
-        let mut connections: Vec<FxHashMap<(Rank, Rank), u32>> = Vec::new();
         let mut remaining: f64 = self.steps.iter().map(|load| load.duration).sum();
         let mut room = f64::NEG_INFINITY;
         for (index, load) in self.steps.iter().enumerate() {
@@ -114,25 +113,20 @@ impl Traffic {
             let one_each = self.steps.len() - index <= phases_left;
             if phases_left > 0 && (one_each || room < duration / 2.0) {
                 phases.push(Phase { first_step: batches[0].step, ..Phase::default() });
-                connections.push(FxHashMap::default());
                 room = remaining / phases_left as f64;
             }
             room -= duration;
             remaining -= duration;
-            let last = phases.len() - 1;
-            phases[last].duration += duration;
-            phases[last].queued_sums += queued_sums;
-            phases[last].slowest_routes.push(*slowest_route);
-            phases[last].critical_chunks +=
-                batches.iter().map(|batch| batch.chunks).max().unwrap_or(0);
+            let phase = phases.last_mut().expect("the first step opens one");
+            phase.duration += duration;
+            phase.queued_sums += queued_sums;
+            phase.slowest_routes.push(*slowest_route);
+            phase.critical_chunks += batches.iter().map(|batch| batch.chunks).max().unwrap_or(0);
             for batch in batches {
-                *connections[last].entry((batch.from, batch.to)).or_default() += batch.chunks;
+                let chunks = phase.connections.entry((batch.from, batch.to)).or_default();
+                *chunks += batch.chunks;
+                phase.most_chunks = phase.most_chunks.max(*chunks);
             }
-        }
-        for (phase, connections) in phases.iter_mut().zip(connections) {
-            phase.most_chunks = connections.values().copied().max().unwrap_or(0);
-            phase.connections = connections.into_iter().collect();
-            phase.connections.sort_unstable();
         }
         let most_chunks = phases.iter().map(|phase| phase.most_chunks).max().unwrap_or(1);
         Pipeline { ranks: self.ranks, phases, most_chunks }
@@ -155,8 +149,8 @@ fn queued_sums(schedule: &Schedule) -> FxHashMap<u32, u32> {
 #[derive(Default)]
 pub struct Phase {
     first_step: u32,
-    /// (sender, receiver) and its chunks, sorted.
-    connections: Vec<((Rank, Rank), u32)>,
+    /// The chunks of each (sender, receiver).
+    connections: FxHashMap<(Rank, Rank), u32>,
     /// For each of its steps, the kind and latency of the slowest route.
     pub slowest_routes: Vec<(LinkKind, f64)>,
     /// The chunks of its busiest pair.
@@ -206,7 +200,7 @@ impl Pipeline {
         for phase in &self.phases {
             // Per rank and lane, the connections that leave and that enter.
             let mut ends = vec![(0, 0); self.ranks * width];
-            for &((from, to), chunks) in &phase.connections {
+            for (&(from, to), &chunks) in &phase.connections {
                 for lane in 0..self.lanes(chunks, widest) as usize {
                     ends[from * width + lane].0 += 1;
                     ends[to * width + lane].1 += 1;
@@ -228,8 +222,6 @@ impl Pipeline {
         let index = self.phases.partition_point(|phase| phase.first_step <= step) - 1;
         let first =
             self.phases[..index].iter().map(|phase| self.lanes(phase.most_chunks, widest)).sum();
-        let connections = &self.phases[index].connections;
-        let (_, chunks) = connections[connections.partition_point(|&(other, _)| other < pair)];
-        first..first + self.lanes(chunks, widest)
+        first..first + self.lanes(self.phases[index].connections[&pair], widest)
     }
 }

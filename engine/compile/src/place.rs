@@ -4,11 +4,10 @@
 //! scratch. No slot is written in a step that also sends it, so the sends and receives of one step
 //! may run in any order. Inputs are overwritten only where they alias the output.
 
-use collsynth_model::{Arrival, Buffer, Rank, Schedule, Slot, Topology, Transfer};
+use collsynth_model::{Arrival, Buffer, Memory, Rank, Schedule, Slot, Topology, Transfer};
 use rustc_hash::FxHashMap;
 
 use crate::{CompileError, Options};
-use collsynth_model::Memory;
 
 /// Scratch grows to this many times the buffer before slots are reused. Reuse costs waits.
 const SCRATCH_BEFORE_REUSE: usize = 2;
@@ -38,11 +37,6 @@ impl Move {
     }
 }
 
-pub struct Placed {
-    pub moves: Vec<Move>,
-    pub ranks: Vec<PlacedRank>,
-}
-
 pub struct PlacedRank {
     pub scratch_chunks: u32,
     /// (source, destination) for each output that ends up somewhere else.
@@ -68,29 +62,27 @@ pub fn place(
     schedule: &Schedule,
     topology: &Topology,
     options: &Options,
-) -> Result<Placed, CompileError> {
+) -> Result<(Vec<Move>, Vec<PlacedRank>), CompileError> {
     let transfers = &schedule.transfers;
     let mut touching = vec![Vec::new(); topology.gpus()];
     for (index, transfer) in transfers.iter().enumerate() {
         touching[transfer.from].push((transfer.step, false, index as u32));
         touching[transfer.to].push((transfer.step, true, index as u32));
     }
-    let unplaced = |&Transfer { step, from, to, arrival, .. }: &Transfer| {
-        let (source, destination) = (Slot::UNUSED, Slot::UNUSED);
-        Move {
-            step,
-            from,
-            to,
-            arrival,
-            source,
-            destination,
-            operand: None,
-            count: 1,
-            position: 0,
-            channel: 0,
-        }
+    let unplaced = |&Transfer { step, from, to, arrival, .. }: &Transfer| Move {
+        step,
+        from,
+        to,
+        arrival,
+        source: Slot::UNUSED,
+        destination: Slot::UNUSED,
+        operand: None,
+        count: 1,
+        position: 0,
+        channel: 0,
     };
-    let mut placed = Placed { moves: transfers.iter().map(unplaced).collect(), ranks: Vec::new() };
+    let mut moves: Vec<_> = transfers.iter().map(unplaced).collect();
+    let mut ranks = Vec::new();
     for (rank, mut events) in touching.into_iter().enumerate() {
         events.sort_unstable();
         let mut holder = Holder::new(schedule, rank, options.may_alias());
@@ -106,7 +98,7 @@ pub fn place(
         let outputs = holder.outputs()?;
         let scratch_chunks = holder.assign_slots(topology);
         for (&(_, receives, index), value) in events.iter().zip(touched) {
-            let (placed, value) = (&mut placed.moves[index as usize], &holder.values[value]);
+            let (placed, value) = (&mut moves[index as usize], &holder.values[value]);
             if receives {
                 placed.destination = value.slot;
                 placed.operand = value.operand.map(|operand| holder.values[operand].slot);
@@ -119,11 +111,9 @@ pub fn place(
             true => holder.memory.locate(slot) != holder.memory.locate(home),
             false => slot != home,
         };
-        placed
-            .ranks
-            .push(PlacedRank { scratch_chunks, copies: copies.filter(elsewhere).collect() });
+        ranks.push(PlacedRank { scratch_chunks, copies: copies.filter(elsewhere).collect() });
     }
-    Ok(placed)
+    Ok((moves, ranks))
 }
 
 /// The values of one rank, in the order in which they come to be.
@@ -161,17 +151,15 @@ impl<'a> Holder<'a> {
     }
 
     fn add(&mut self, chunk: u32, arrival: Option<Transfer>, operand: Option<usize>) -> usize {
-        let dead_from = arrival.map_or(0, |transfer| transfer.step + 1);
         self.latest.insert(chunk, self.values.len());
-        let slot = Slot::UNUSED;
         self.values.push(Value {
             chunk,
-            slot,
+            slot: Slot::UNUSED,
             arrival,
             operand,
             first_send: None,
             sent_by: 0,
-            dead_from,
+            dead_from: arrival.map_or(0, |transfer| transfer.step + 1),
         });
         self.values.len() - 1
     }
@@ -218,10 +206,8 @@ impl<'a> Holder<'a> {
                 let missing = CompileError::NeverArrives { rank: self.rank, chunk };
                 let &value = self.latest.get(&chunk).ok_or(missing)?;
                 self.values[value].dead_from = u32::MAX;
-                outputs.push((
-                    value,
-                    Slot { buffer: Buffer::Output, index: part as u32 * chunks + piece },
-                ));
+                let index = part as u32 * chunks + piece;
+                outputs.push((value, Slot { buffer: Buffer::Output, index }));
             }
         }
         Ok(outputs)
@@ -234,12 +220,8 @@ impl<'a> Holder<'a> {
         let reuse_from =
             SCRATCH_BEFORE_REUSE * self.schedule.collective.parts() * self.schedule.chunks as usize;
         let mut occupants = vec![None; scratch_start];
-        let born: Vec<_> = self
-            .values
-            .iter()
-            .map(|value| value.arrival.map(|first| first.step))
-            .enumerate()
-            .collect();
+        let birth = |value: &Value| value.arrival.map(|first| first.step);
+        let born: Vec<_> = self.values.iter().map(birth).enumerate().collect();
         for together in born.chunk_by(|a, b| a.1 == b.1) {
             let step = together[0].1;
             let mut homeless = Vec::new();

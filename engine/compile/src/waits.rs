@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use collsynth_model::{Block, Buffer, Op, Slot, Step, StepRef};
+use collsynth_model::{Block, Buffer, Memory, Op, Slot, Step, StepRef};
 
 use crate::fuse;
-use collsynth_model::Memory;
 
 /// The steps that have touched one chunk of memory since it was last written, and that write.
 #[derive(Clone, Default)]

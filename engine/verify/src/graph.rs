@@ -34,6 +34,12 @@ pub struct Graph<'a> {
     pub sent_by: Vec<StepId>,
 }
 
+/// The peer that a block sends to, and then the one that it receives from.
+pub fn ends(block: &Block) -> impl Iterator<Item = (Direction, Rank)> {
+    let send = block.send_to.map(|peer| (Direction::Send, peer));
+    send.into_iter().chain(block.receive_from.map(|peer| (Direction::Receive, peer)))
+}
+
 impl<'a> Graph<'a> {
     pub fn new(program: &'a Program) -> Result<Self, Fault> {
         let steps = program.steps();
@@ -81,15 +87,11 @@ impl<'a> Graph<'a> {
     }
 
     fn connect_blocks(&mut self) -> Result<(), Fault> {
-        let ends = |node: &BlockNode| {
-            let send = node.block.send_to.map(|peer| (Direction::Send, peer));
-            send.into_iter().chain(node.block.receive_from.map(|peer| (Direction::Receive, peer)))
-        };
         let mut owners = FxHashMap::default();
         owners.reserve(2 * self.blocks.len());
         for (id, node) in (0..).zip(&self.blocks) {
             let (rank, channel) = (node.rank, node.block.channel);
-            for (direction, peer) in ends(node) {
+            for (direction, peer) in ends(node.block) {
                 if let Some(other) =
                     owners.insert((direction, rank as u32, peer as u32, channel), id)
                 {
@@ -100,7 +102,7 @@ impl<'a> Graph<'a> {
         }
         for node in &mut self.blocks {
             let (rank, block, channel) = (node.rank, node.index as usize, node.block.channel);
-            for (direction, peer) in ends(node) {
+            for (direction, peer) in ends(node.block) {
                 let (opposite, other_end) = match direction {
                     Direction::Send => (Direction::Receive, &mut node.receiver),
                     Direction::Receive => (Direction::Send, &mut node.sender),

@@ -57,7 +57,7 @@ use collsynth_model::{Buffer, Program, Step};
 use crate::deadlock::Messages;
 pub use crate::fault::{Direction, Fault, Mistake, Place, Wait};
 use crate::graph::Graph;
-use crate::memory::Memories;
+use crate::memory::Memory;
 
 /// What a correct program may still lack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,7 +112,7 @@ pub fn verify<T: AsRef<Program>>(value: T) -> Result<Verified<T>, Fault> {
 /// the wrong value that it leads to.
 fn prove(program: &Program) -> Result<Properties, Fault> {
     shape::check_header(program)?;
-    let memories = Memories::new(program, program.in_place)?;
+    let memories = Memory::of_each_rank(program, program.in_place)?;
     shape::check_steps(program, &memories)?;
     let graph = Graph::new(program)?;
     let depth = program.protocol.fifo_depth();
@@ -127,8 +127,8 @@ fn prove(program: &Program) -> Result<Properties, Fault> {
     // One message per chunk is the worst split: its order also serves every coarser one.
     let survives_splitting = !any_step(|step| step.op.sends() && step.count > 1)
         || deadlock::find_order(&graph, depth, Messages::OnePerChunk).is_ok();
-    let either_placement =
-        !program.in_place && placements::any_mix_is_right(program, &graph, &memories, &order);
+    let either_placement = !program.in_place
+        && placements::any_mix_is_right(program, &graph, &memories, &order) == Ok(true);
     Ok(Properties {
         keeps_input,
         same_sum_order,

@@ -20,12 +20,8 @@ pub struct Access {
     pub writes: bool,
 }
 
-pub struct Memories {
-    pub ranks: Vec<Memory>,
-}
-
-impl Memories {
-    pub fn new(program: &Program, in_place: bool) -> Result<Self, Fault> {
+impl Memory {
+    pub fn of_each_rank(program: &Program, in_place: bool) -> Result<Vec<Self>, Fault> {
         let (input, output) = (program.length(0, Buffer::Input), program.length(0, Buffer::Output));
         let shared = if in_place { input.max(output) } else { input + output };
         let cells = program.ranks.iter().map(|rank| shared + u64::from(rank.scratch_chunks));
@@ -45,11 +41,9 @@ impl Memories {
                 scratch: shared..shared + program.ranks[rank].scratch_chunks as usize,
             }
         };
-        Ok(Self { ranks: (0..program.ranks.len()).map(memory).collect() })
+        Ok((0..program.ranks.len()).map(memory).collect())
     }
-}
 
-impl Memory {
     pub fn cells(&self) -> usize {
         self.scratch.end
     }

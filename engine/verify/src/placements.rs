@@ -9,21 +9,18 @@
 use collsynth_model::Program;
 
 use crate::graph::{Graph, StepId};
-use crate::memory::Memories;
+use crate::memory::Memory;
 use crate::{Fault, races, shape, values};
 
 /// The program has been proved right with its buffers `apart`.
 pub fn any_mix_is_right(
     program: &Program,
     graph: &Graph,
-    apart: &Memories,
+    apart: &[Memory],
     order: &[StepId],
-) -> bool {
-    let prove = || -> Result<bool, Fault> {
-        let shared = Memories::new(program, true)?;
-        shape::check_steps(program, &shared)?;
-        races::check(graph, &shared, order, program.protocol)?;
-        values::agree(program, graph, [apart, &shared], order)
-    };
-    prove() == Ok(true)
+) -> Result<bool, Fault> {
+    let shared = Memory::of_each_rank(program, true)?;
+    shape::check_steps(program, &shared)?;
+    races::check(graph, &shared, order, program.protocol)?;
+    values::agree(program, graph, [apart, &shared], order)
 }

@@ -12,12 +12,12 @@ use crate::Fault;
 use crate::clocks::Clocks;
 use crate::detours::Detours;
 use crate::graph::{Graph, NONE, StepId};
-use crate::memory::{Access, Memories, Memory};
+use crate::memory::{Access, Memory};
 
 /// If there is no race, says whether the ranks' own clocks were enough to show it.
 pub fn check(
     graph: &Graph,
-    memories: &Memories,
+    memories: &[Memory],
     order: &[StepId],
     protocol: Protocol,
 ) -> Result<bool, Fault> {
@@ -42,7 +42,7 @@ pub fn check(
         detours: None,
     };
     for (rank, blocks) in graph.ranks.iter().enumerate().filter(|(_, blocks)| blocks.len() > 1) {
-        checker.check_rank(rank, &memories.ranks[rank], &by_rank[start(blocks)..ends[rank]])?;
+        checker.check_rank(rank, &memories[rank], &by_rank[start(blocks)..ends[rank]])?;
     }
     Ok(checker.detours.is_none())
 }

@@ -2,7 +2,8 @@
 
 use collsynth_model::{Block, Buffer, Op, Program, Rank, Slot, Step};
 
-use crate::memory::{Memories, Memory};
+use crate::graph::ends;
+use crate::memory::Memory;
 use crate::{Direction, Fault, Place, limits};
 
 const MAX_TILE_BYTES: u32 = 1 << 30;
@@ -23,12 +24,15 @@ pub fn check_header(program: &Program) -> Result<(), Fault> {
     limits::STEPS.check(program.steps() as u64)
 }
 
-pub fn check_steps(program: &Program, memories: &Memories) -> Result<(), Fault> {
+pub fn check_steps(program: &Program, memories: &[Memory]) -> Result<(), Fault> {
     let mut moves = 0;
-    for (rank, memory) in memories.ranks.iter().enumerate() {
-        let checker = RankChecker { program, rank, memory, absent: absent_buffer(program, rank) };
+    for (rank, memory) in memories.iter().enumerate() {
+        let checker = RankChecker { program, memory, absent: absent_buffer(program, rank) };
         for (index, block) in program.ranks[rank].blocks.iter().enumerate() {
-            checker.check_peers(index, block)?;
+            let is_bad = |peer| peer == rank || peer >= program.ranks.len();
+            if let Some((direction, peer)) = ends(block).find(|&(_, peer)| is_bad(peer)) {
+                return Err(Fault::BadPeer { rank, block: index, direction, peer });
+            }
             for (at, step) in block.steps.iter().enumerate() {
                 checker.check_step(Place { rank, block: index, step: at }, block, step)?;
                 moves += u64::from(step.count);
@@ -49,22 +53,11 @@ fn absent_buffer(program: &Program, rank: Rank) -> Option<Buffer> {
 
 struct RankChecker<'a> {
     program: &'a Program,
-    rank: Rank,
     memory: &'a Memory,
     absent: Option<Buffer>,
 }
 
 impl RankChecker<'_> {
-    fn check_peers(&self, index: usize, block: &Block) -> Result<(), Fault> {
-        let ends = [(Direction::Send, block.send_to), (Direction::Receive, block.receive_from)];
-        for (direction, peer) in ends {
-            if let Some(peer) = peer.filter(|&p| p == self.rank || p >= self.program.ranks.len()) {
-                return Err(Fault::BadPeer { rank: self.rank, block: index, direction, peer });
-            }
-        }
-        Ok(())
-    }
-
     fn check_step(&self, place: Place, block: &Block, step: &Step) -> Result<(), Fault> {
         let Step { op, source, destination, count, after } = *step;
         if op.sends() && block.send_to.is_none() {
@@ -77,7 +70,7 @@ impl RankChecker<'_> {
             return Err(Fault::Count { place, count });
         }
         if let Some(after) = after {
-            let awaited = self.program.ranks[self.rank].blocks.get(after.block as usize);
+            let awaited = self.program.ranks[place.rank].blocks.get(after.block as usize);
             if awaited.is_none_or(|block| after.step as usize >= block.steps.len()) {
                 return Err(Fault::NoSuchStep { place, after });
             }

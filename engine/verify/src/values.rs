@@ -6,7 +6,7 @@ use collsynth_model::{Buffer, Op, Program, Rank, Slot};
 use rustc_hash::FxHashMap;
 
 use crate::graph::{Graph, StepId};
-use crate::memory::Memories;
+use crate::memory::Memory;
 use crate::sums::{Sum, Sums};
 use crate::{Fault, Mistake, Place};
 
@@ -29,7 +29,7 @@ impl Value {
 pub fn check(
     program: &Program,
     graph: &Graph,
-    memories: &Memories,
+    memories: &[Memory],
     order: &[StepId],
 ) -> Result<bool, Fault> {
     let mut machine = Interpreter::new(program, graph, [memories], order);
@@ -44,7 +44,7 @@ pub fn check(
 pub fn agree(
     program: &Program,
     graph: &Graph,
-    placements: [&Memories; 2],
+    placements: [&[Memory]; 2],
     order: &[StepId],
 ) -> Result<bool, Fault> {
     let mut machine = Interpreter::new(program, graph, placements, order);
@@ -60,8 +60,8 @@ pub fn agree(
     Ok((0..collective.ranks()).all(|rank| outputs.clone().all(|index| is_certain(rank, index))))
 }
 
-fn first_cells(program: &Program, memories: &Memories, rank: Rank) -> Vec<Value> {
-    let memory = &memories.ranks[rank];
+fn first_cells(program: &Program, memories: &[Memory], rank: Rank) -> Vec<Value> {
+    let memory = &memories[rank];
     let mut cells = vec![Value::UNWRITTEN; memory.cells()];
     let input = &mut cells[memory.buffer(Buffer::Input).clone()];
     for (part, cells) in input.chunks_mut(program.chunks as usize).enumerate() {
@@ -76,14 +76,14 @@ fn first_cells(program: &Program, memories: &Memories, rank: Rank) -> Vec<Value>
 
 /// What all ranks hold under one placement.
 struct View<'a> {
-    memories: &'a Memories,
+    memories: &'a [Memory],
     /// The memory of each rank.
     cells: Vec<Vec<Value>>,
 }
 
 impl View<'_> {
     fn value(&self, rank: Rank, slot: Slot) -> Value {
-        self.cells[rank][self.memories.ranks[rank].cell(slot)]
+        self.cells[rank][self.memories[rank].cell(slot)]
     }
 }
 
@@ -103,7 +103,7 @@ impl<'a, const PLACEMENTS: usize> Interpreter<'a, PLACEMENTS> {
     fn new(
         program: &'a Program,
         graph: &'a Graph<'a>,
-        placements: [&'a Memories; PLACEMENTS],
+        placements: [&'a [Memory]; PLACEMENTS],
         order: &'a [StepId],
     ) -> Self {
         let ranks = program.ranks.len();
@@ -153,7 +153,7 @@ impl<'a, const PLACEMENTS: usize> Interpreter<'a, PLACEMENTS> {
         let graph = self.graph;
         let (rank, step) = (graph.node_of(id).rank, graph.step(id));
         let View { memories, cells } = &mut self.views[view];
-        let (memory, cells) = (&memories.ranks[rank], &mut cells[rank]);
+        let (memory, cells) = (&memories[rank], &mut cells[rank]);
         let mut read = |first: Slot| match cells[memory.cell(first) + offset as usize] {
             Value::UNWRITTEN => {
                 self.first_unwritten.get_or_insert((graph.place(id), first.plus(offset)));
@@ -227,7 +227,7 @@ impl Interpreter<'_, 1> {
     }
 
     fn last_writer(&self, rank: Rank, slot: Slot) -> Option<Place> {
-        let (graph, memory) = (self.graph, &self.views[0].memories.ranks[rank]);
+        let (graph, memory) = (self.graph, &self.views[0].memories[rank]);
         let cell = memory.cell(slot);
         let writes =
             |id| memory.accesses(graph.step(id)).any(|a| a.writes && a.cells.contains(&cell));

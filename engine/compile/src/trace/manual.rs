@@ -65,11 +65,8 @@ pub fn assign(operations: &mut [Operation]) -> Result<(), Conflict> {
                      give them different channels",
                     from.rank, to.rank
                 );
-                return Err(Conflict {
-                    earlier: owner.min(index),
-                    later: owner.max(index),
-                    reason,
-                });
+                let (earlier, later) = (owner.min(index), owner.max(index));
+                return Err(Conflict { earlier, later, reason });
             }
             operations[index].channel = Some(channel);
         }

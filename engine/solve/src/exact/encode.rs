@@ -44,15 +44,15 @@ struct Chunk {
 }
 
 impl Chunk {
-    /// The variables of its sends, by rank and then by step.
-    fn by_rank(&self, network: &Network, steps: u32, receiving: bool) -> Vec<Vec<Vec<Variable>>> {
-        let mut table = vec![vec![Vec::new(); steps as usize]; network.ranks];
-        for send in &self.sends {
-            let hop = &network.hops[send.hop];
-            table[if receiving { hop.to } else { hop.from }][send.step as usize]
-                .push(send.variable);
+    /// The variables of its arrivals and of its departures, by rank and then by step.
+    fn by_rank(&self, network: &Network, steps: u32) -> [Vec<Vec<Vec<Variable>>>; 2] {
+        let mut arrivals = vec![vec![Vec::new(); steps as usize]; network.ranks];
+        let mut departures = arrivals.clone();
+        for &Send { hop, step, variable } in &self.sends {
+            arrivals[network.hops[hop].to][step as usize].push(variable);
+            departures[network.hops[hop].from][step as usize].push(variable);
         }
-        table
+        [arrivals, departures]
     }
 
     fn chosen(&self, values: &[f64]) -> impl Iterator<Item = &Send> {
@@ -76,8 +76,7 @@ pub fn copies<'a>(
                 places.iter().map(|&(hop, step)| Send { hop, step, variable: model.flag() });
             let (inputs, outputs) = (Ranks::only(demand.source), demand.targets);
             let chunk = Chunk { number, inputs, outputs, sends: sends.collect() };
-            let arrivals = chunk.by_rank(network, instance.steps, true);
-            let departures = chunk.by_rank(network, instance.steps, false);
+            let [arrivals, departures] = chunk.by_rank(network, instance.steps);
             for rank in (0..network.ranks).filter(|&rank| rank != demand.source) {
                 let mut holds: Option<Variable> = None;
                 for (arrivals, departures) in arrivals[rank].iter().zip(&departures[rank]) {
@@ -210,7 +209,7 @@ fn settle_arrivals(
     network: &Network,
 ) -> Vec<Transfer> {
     sends.sort_unstable();
-    let own = |rank| address.inputs & Ranks::only(rank);
+    let own = |rank| if address.inputs.has(rank) { Ranks::only(rank) } else { Ranks::NONE };
     let mut sums: Vec<Ranks> = (0..network.ranks).map(own).collect();
     let mut steps = Vec::new();
     for step in sends.chunk_by(|a, b| a.step == b.step) {
@@ -245,8 +244,7 @@ fn limit_resources(
     let mut occupants = vec![vec![Vec::new(); steps]; network.ranks];
     let mut room = vec![scratch.min(chunks.len() as u32) as i32; network.ranks];
     for chunk in chunks {
-        let arrivals = chunk.by_rank(network, instance.steps, true);
-        let departures = chunk.by_rank(network, instance.steps, false);
+        let [arrivals, departures] = chunk.by_rank(network, instance.steps);
         for rank in 0..network.ranks {
             room[rank] += i32::from(chunk.inputs.has(rank)) + i32::from(chunk.outputs.has(rank));
             let has_come = once_any(model, chunk.inputs.has(rank), arrivals[rank].iter())?;

@@ -162,11 +162,9 @@ fn relaxation(copies: &Copies, horizon: Horizon) -> Result<(Model, u32), TooLarg
                 model.ordered(send.variable, share)?;
             }
         }
-        sends.extend(shares.into_iter().map(|((hop, step), variable)| Send {
-            hop,
-            step,
-            variable,
-        }));
+        for ((hop, step), variable) in shares {
+            sends.push(Send { hop, step, variable });
+        }
     }
     let network = &copies.network;
     for (phase, loads) in loads(network, &instance, &sends).into_iter().enumerate() {

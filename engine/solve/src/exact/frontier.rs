@@ -59,6 +59,7 @@ pub struct Scope {
 }
 
 /// What is known about one number of steps.
+#[derive(Default)]
 struct Row {
     steps: u32,
     bound: Ratio<u64>,
@@ -95,14 +96,9 @@ impl Task {
         let walk = Walk { task: self, scope, search, chunks: self.chunk_counts(scope.max_chunks) };
         let bound = self.rounds_bound(None, search);
         let mut rows = Vec::new();
-        let stopped =
-            (0..scope.passes).any(|level| walk.pass(&mut rows, bound, level, on_point).is_break());
-        Ok(Frontier {
-            points: points(&rows),
-            bound,
-            searched_chunks: walk.chunks,
-            finished: !stopped,
-        })
+        let finished = (0..scope.passes)
+            .all(|level| walk.pass(&mut rows, bound, level, on_point).is_continue());
+        Ok(Frontier { points: points(&rows), bound, searched_chunks: walk.chunks, finished })
     }
 
     fn chunk_counts(&self, max_chunks: u32) -> Vec<u32> {
@@ -145,13 +141,7 @@ impl Walk<'_> {
                     true => bound,
                     false => self.task.rounds_bound(Some(steps), self.search).max(bound),
                 };
-                rows.push(Row {
-                    steps,
-                    bound,
-                    best: None,
-                    settled: false,
-                    attempts: FxHashMap::default(),
-                });
+                rows.push(Row { steps, bound, ..Row::default() });
             }
             let row = &mut rows[index];
             if !row.settled && self.improve(row, to_beat, level) {
@@ -218,12 +208,9 @@ impl Walk<'_> {
     fn attempt(&self, row: &mut Row, chunks: u32, rounds: u32, level: u32) -> Verdict {
         let Scope { pipeline, scratch, .. } = self.scope;
         let instance = Instance { chunks, steps: row.steps, rounds, pipeline, scratch };
-        let attempt = row.attempts.entry((chunks, rounds));
-        attempt.or_insert_with(|| Attempt::new(self.task, instance)).work_up_to(
-            level,
-            self.task,
-            self.search,
-        )
+        let new = || Attempt::new(self.task, instance);
+        let attempt = row.attempts.entry((chunks, rounds)).or_insert_with(new);
+        attempt.work_up_to(level, self.task, self.search)
     }
 }
 

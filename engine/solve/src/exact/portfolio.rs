@@ -49,10 +49,8 @@ impl Attempt {
                 break;
             }
             let turn = search.at_level(self.next_level);
-            for (form, refuted) in task.forms.iter().zip(&mut self.refuted) {
-                if refuted.is_some() {
-                    continue;
-                }
+            let forms = task.forms.iter().zip(&mut self.refuted);
+            for (form, refuted) in forms.filter(|(_, refuted)| refuted.is_none()) {
                 match solve_form(task, form, instance, turn) {
                     Verdict::Sat((mut transfers, method)) => {
                         transfers.sort_unstable();

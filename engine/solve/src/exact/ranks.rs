@@ -1,7 +1,7 @@
 //! A set of ranks in one word.
 
 use std::fmt;
-use std::ops::{BitAnd, BitOr, Sub};
+use std::ops::{BitOr, Sub};
 
 use collsynth_model::Rank;
 use itertools::Itertools;
@@ -70,14 +70,6 @@ impl BitOr for Ranks {
 
     fn bitor(self, other: Ranks) -> Ranks {
         Ranks(self.0 | other.0)
-    }
-}
-
-impl BitAnd for Ranks {
-    type Output = Ranks;
-
-    fn bitand(self, other: Ranks) -> Ranks {
-        Ranks(self.0 & other.0)
     }
 }
 

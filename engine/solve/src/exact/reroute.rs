@@ -78,13 +78,6 @@ pub fn search(copies: &Copies, instance: &Instance, turn: Turn) -> Option<Vec<Tr
         .flat_map(|(index, tree)| tree.receivers.iter().map(move |rank| (index, rank)))
         .collect();
     let mut next_clock_read = 0;
-    let mut out_of_time = |work: u64| {
-        let due = work >= next_clock_read;
-        if due {
-            next_clock_read = work + WORK_BETWEEN_CLOCK_READS;
-        }
-        due && turn.search.is_over()
-    };
     let mut patience = SWEEPS_PER_DIVISION;
     let mut next_division = patience;
     for sweep in 0.. {
@@ -101,8 +94,11 @@ pub fn search(copies: &Copies, instance: &Instance, turn: Turn) -> Option<Vec<Tr
             } else if router.rng.f32() < DRIFT_CHANCE {
                 router.reattach(tree, rank);
             }
-            if out_of_time(router.work) {
-                return None;
+            if router.work >= next_clock_read {
+                if turn.search.is_over() {
+                    return None;
+                }
+                next_clock_read = router.work + WORK_BETWEEN_CLOCK_READS;
             }
         }
         if !router.raise_prices() {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use collsynth_model::{Rank, Transfer};
 use fastrand::Rng;
 use itertools::Itertools;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::copies::Copies;
 use super::network::{Hop, Network};
@@ -149,12 +149,11 @@ impl Quotient<'_> {
 /// The group that these generate, unless some element other than the identity fixes a rank.
 fn free_group(generators: &[Permutation], ranks: usize) -> Option<Vec<Permutation>> {
     let mut elements = vec![(0..ranks).collect_vec()];
-    let mut seen: FxHashSet<Permutation> = elements.iter().cloned().collect();
     let mut next = 0;
     while next < elements.len() {
         for generator in generators {
             let product = elements[next].iter().map(|&rank| generator[rank]).collect_vec();
-            if seen.insert(product.clone()) {
+            if !elements.contains(&product) {
                 let fixes_a_rank = product.iter().enumerate().any(|(rank, &image)| rank == image);
                 if fixes_a_rank || elements.len() == ranks {
                     return None;

@@ -112,11 +112,9 @@ impl Form {
     /// the step in which it arrives to the last in which it is sent.
     pub fn fits_scratch(&self, instance: &Instance, transfers: &[Transfer]) -> bool {
         let Some(scratch) = instance.scratch else { return true };
-        let mut arrives = vec![
-            vec![instance.steps; self.addresses.len() * instance.chunks as usize];
-            self.collective.ranks()
-        ];
-        let mut is_gone = vec![vec![0; arrives[0].len()]; arrives.len()];
+        let chunks = self.addresses.len() * instance.chunks as usize;
+        let mut arrives = vec![vec![instance.steps; chunks]; self.collective.ranks()];
+        let mut is_gone = vec![vec![0; chunks]; self.collective.ranks()];
         for &Transfer { step, from, to, chunk, .. } in transfers {
             arrives[to][chunk as usize] = arrives[to][chunk as usize].min(step);
             is_gone[from][chunk as usize] = is_gone[from][chunk as usize].max(step + 1);
@@ -124,9 +122,8 @@ impl Form {
         (0..arrives.len()).all(|rank| {
             let mut held = vec![0; instance.steps as usize];
             let mut room = u64::from(scratch);
-            for (chunk, (&arrives, &is_gone)) in
-                arrives[rank].iter().zip(&is_gone[rank]).enumerate()
-            {
+            let spans = arrives[rank].iter().zip(&is_gone[rank]);
+            for (chunk, (&arrives, &is_gone)) in spans.enumerate() {
                 let address = &self.addresses[chunk / instance.chunks as usize];
                 let (is_input, is_output) =
                     (address.inputs.has(rank), address.receivers().has(rank));
@@ -241,9 +238,7 @@ impl Task {
             let chunks = (number * chunks..(number + 1) * chunks).collect();
             Some(Demand { source: sources.single()?, targets, chunks })
         };
-        Some(Copies {
-            network,
-            demands: form.addresses.iter().zip(0..).filter_map(demand).collect(),
-        })
+        let demands = form.addresses.iter().zip(0..).filter_map(demand).collect();
+        Some(Copies { network, demands })
     }
 }
