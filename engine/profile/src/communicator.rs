@@ -84,30 +84,23 @@ pub fn join(members: &[Member]) -> Vec<Joined<'_>> {
         // Two runs, or two splits, can have one id.
         let by_rank = members.into_iter().into_group_map_by(|member| member.rank);
         for copy in 0..by_rank.values().map(Vec::len).max().unwrap_or(0) {
-            all.push(of_members(
-                Some(id),
-                &by_rank.values().filter_map(|members| members.get(copy).copied()).collect_vec(),
-            ));
+            let members = by_rank.values().filter_map(|members| members.get(copy).copied());
+            all.push(of_members(Some(id), &members.collect_vec()));
         }
     }
     for ((ranks, _), mut members) in unnamed {
         members.sort_by_key(|member| &member.gpu);
         // Their init lines may be torn, where those of the other ranks are whole.
         let has_room = |joined: &&mut Joined| {
-            joined.ranks == ranks && joined.members.len() + members.len() <= ranks as usize
+            joined.id.is_some()
+                && joined.ranks == ranks
+                && joined.members.len() + members.len() <= ranks as usize
         };
-        if let Ok(joined) =
-            all.iter_mut().filter(|joined| joined.id.is_some()).filter(has_room).exactly_one()
-        {
+        if let Ok(joined) = all.iter_mut().filter(has_room).exactly_one() {
             for member in members {
-                let likely = member
-                    .rank
-                    .or(member.gpu.device.map(|device| device as u32))
-                    .filter(|&rank| rank < ranks);
-                let free = likely
-                    .into_iter()
-                    .chain(0..ranks)
-                    .find(|rank| !joined.members.contains_key(rank));
+                let likely = member.rank.or(member.gpu.device.map(|device| device as u32));
+                let mut choices = likely.filter(|&rank| rank < ranks).into_iter().chain(0..ranks);
+                let free = choices.find(|rank| !joined.members.contains_key(rank));
                 joined.members.extend(free.map(|rank| (rank, member)));
             }
             joined.is_guess = true;

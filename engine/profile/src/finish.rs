@@ -1,6 +1,7 @@
 //! Sums up what the ranks have done, into a workload.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::zip;
 
 use collsynth_model::{MAX_RANKS, Rank, Topology};
 use collsynth_simulate::nccl_ring_hops;
@@ -11,7 +12,7 @@ use crate::call::Op;
 use crate::communicator::{Joined, join, mend_hosts};
 use crate::disagreement::disagreement;
 use crate::matrix::matrices;
-use crate::member::{Class, Count};
+use crate::member::{Class, Count, Member};
 use crate::profile::Signature;
 use crate::timing::timing;
 use crate::{Communicator, Copies, Need, Operation, Profile, Workload};
@@ -24,7 +25,7 @@ impl Profile {
     /// `topology_of` has the wiring of some of the job's GPUs. Where the inputs lack NCCL's rings,
     /// they are then searched on it, and not taken to go in rank order.
     pub fn finish_on(mut self, topology_of: impl Fn(&[Rank]) -> Option<Topology>) -> Workload {
-        self.members.iter_mut().for_each(|member| member.close_group());
+        self.members.iter_mut().for_each(Member::close_group);
         mend_hosts(&mut self.members);
         let timing = timing(std::mem::take(&mut self.spans));
         let mut joined = join(&self.members);
@@ -47,16 +48,12 @@ impl Profile {
             "The inputs do not say which ranks are in each communicator, so that is estimated. \
              Logs say it with INIT in NCCL_DEBUG_SUBSYS.",
         ));
+        let lacks_ranks = joined.iter().any(|joined| joined.members.len() < joined.ranks as usize);
         notes.extend(
-            joined
-                .iter()
-                .any(|joined| joined.members.len() < joined.ranks as usize)
-                .then_some("The inputs lack some ranks, whose calls are not counted."),
+            lacks_ranks.then_some("The inputs lack some ranks, whose calls are not counted."),
         );
-        let communicators = joined
-            .iter()
-            .zip(&counts)
-            .map(|(joined, counts)| communicator(joined, counts, &signatures));
+        let communicators =
+            zip(&joined, &counts).map(|(joined, counts)| communicator(joined, counts, &signatures));
         Workload {
             operations: operations(counts.iter().flatten()),
             skipped_lines: self.skipped_lines,
@@ -124,6 +121,7 @@ fn communicator(
     let timed = joined.members.iter().filter(|(_, member)| member.timed.0 > 0);
     let means: BTreeMap<_, _> =
         timed.map(|(&rank, member)| (rank, member.timed.1 / member.timed.0 as f64)).collect();
+    let quickest = means.iter().min_by(|a, b| a.1.total_cmp(b.1)).map(|(&rank, _)| rank);
     let alltoalls = joined.members.values().flat_map(|member| member.alltoalls.values());
     Communicator {
         id: joined.id.map(Into::into),
@@ -132,11 +130,7 @@ fn communicator(
         estimate: joined.is_guess,
         operations: operations(counts.iter()),
         alltoalls_in_sends: alltoalls.map(|count| count.calls).sum(),
-        slowest_rank: means
-            .iter()
-            .filter(|_| means.len() > 1)
-            .min_by(|a, b| a.1.total_cmp(b.1))
-            .map(|(&rank, _)| rank),
+        slowest_rank: quickest.filter(|_| means.len() > 1),
         mean_us_by_rank: means,
         disagreement: disagreement(joined, signatures),
     }
@@ -148,13 +142,10 @@ fn needs(joined: &[Joined]) -> Vec<Need> {
         let ranks = (!joined.is_guess)
             .then(|| (0..joined.ranks).map(|rank| joined.numbers.of(rank)).collect_vec());
         let of_ranks = joined.members.values().flat_map(|member| member.needs());
-        for ((kind, root, size), count) in
-            of_ranks.into_grouping_map().max_by_key(|_, count| count.calls)
-        {
-            totals
-                .entry((kind.name(), root, joined.ranks, ranks.clone(), size))
-                .or_default()
-                .add(count);
+        let most = of_ranks.into_grouping_map().max_by_key(|_, count| count.calls);
+        for ((kind, root, size), count) in most {
+            let need = (kind.name(), root, joined.ranks, ranks.clone(), size);
+            totals.entry(need).or_default().add(count);
         }
     }
     let needs = totals.into_iter().filter(|((.., size), _)| *size > 0).map(

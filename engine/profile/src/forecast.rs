@@ -95,9 +95,6 @@ fn request(need: &Need, topology: &Topology) -> Option<Request> {
 }
 
 fn nccl_us(need: &Need, topology: &Topology) -> Option<f64> {
-    let request = request(need, topology)?;
-    Some(
-        predict_nccl(&request.topology, &request.collective, need.bytes / need.calls)?.time_us
-            * need.calls as f64,
-    )
+    let Request { topology, collective, .. } = request(need, topology)?;
+    Some(predict_nccl(&topology, &collective, need.bytes / need.calls)?.time_us * need.calls as f64)
 }

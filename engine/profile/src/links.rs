@@ -25,32 +25,24 @@ pub fn link_loads(matrix: &Matrix, topology: &Topology) -> Vec<LinkLoad> {
         while at != to {
             let next = topology.route(at, to).map(|_| to).or_else(|| {
                 let hops = hops_to.entry(to).or_insert_with(|| topology.hops_to(to));
-                topology
-                    .peers(at)
-                    .filter(|&peer| hops[peer].is_some())
-                    .min_by_key(|&peer| hops[peer])
+                let onward = topology.peers(at).filter(|&peer| hops[peer].is_some());
+                onward.min_by_key(|&peer| hops[peer])
             });
-            let Some((next, route)) = next.and_then(|next| Some((next, topology.route(at, next)?)))
-            else {
-                break;
-            };
-            route
-                .uses
-                .iter()
-                .for_each(|&(resource, share)| bytes[resource] += share * pair.bytes as f64);
+            let Some(next) = next else { break };
+            for &(resource, share) in topology.route(at, next).expect("peers have routes").uses {
+                bytes[resource] += share * pair.bytes as f64;
+            }
             at = next;
         }
     }
-    let loads =
-        bytes.into_iter().enumerate().filter(|&(_, bytes)| bytes > 0.0).map(|(resource, bytes)| {
-            LinkLoad {
-                resource,
-                link: topology.resource_name(resource),
-                bytes: bytes as u64,
-                predicted_busy_us: bytes
-                    / (topology.bandwidth(resource) * 1e3 * link_efficiency(topology)),
-            }
-        });
+    let rate = |resource| topology.bandwidth(resource) * 1e3 * link_efficiency(topology);
+    let used = bytes.into_iter().enumerate().filter(|&(_, bytes)| bytes > 0.0);
+    let loads = used.map(|(resource, bytes)| LinkLoad {
+        resource,
+        link: topology.resource_name(resource),
+        bytes: bytes as u64,
+        predicted_busy_us: bytes / rate(resource),
+    });
     loads.sorted_by(|a, b| b.predicted_busy_us.total_cmp(&a.predicted_busy_us)).collect()
 }
 
@@ -58,11 +50,8 @@ pub fn link_loads(matrix: &Matrix, topology: &Topology) -> Vec<LinkLoad> {
 pub fn weakened(topology: &Topology, resource: Resource, share: f64) -> Option<Topology> {
     let mut wiring = topology.wiring().clone();
     let weak = *wiring.links.get(resource)?;
-    for link in wiring
-        .links
-        .iter_mut()
-        .filter(|link| [(link.from, link.to), (link.to, link.from)].contains(&(weak.from, weak.to)))
-    {
+    let ends = [(weak.from, weak.to), (weak.to, weak.from)];
+    for link in wiring.links.iter_mut().filter(|link| ends.contains(&(link.from, link.to))) {
         link.bandwidth *= share;
     }
     wiring.links.retain(|link| link.bandwidth > 0.0);

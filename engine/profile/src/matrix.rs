@@ -38,47 +38,37 @@ pub fn matrices(joined: &[Joined], counts: &[Vec<Counted>]) -> Vec<Matrix> {
                 let (estimate, pairs) = matrices.entry(name).or_default();
                 *estimate |= row.is_guess || joined.is_guess;
                 for &(peer, share) in &row.shares {
-                    let (bytes, transfers) = pairs
-                        .entry((joined.numbers.of(rank), joined.numbers.of(peer)))
-                        .or_default();
-                    (*bytes, *transfers) =
-                        (*bytes + share * count.bytes as f64, *transfers + count.calls);
+                    let ends = (joined.numbers.of(rank), joined.numbers.of(peer));
+                    let (bytes, transfers) = pairs.entry(ends).or_default();
+                    *bytes += share * count.bytes as f64;
+                    *transfers += count.calls;
                 }
             }
         }
     }
-    let pair = |((from, to), (bytes, transfers)): (_, (f64, _))| Pair {
-        from,
-        to,
-        bytes: bytes.round() as u64,
-        transfers,
-    };
-    let matrix = |(collective, (estimate, pairs)): (_, (_, BTreeMap<_, _>))| Matrix {
-        collective,
-        estimate,
-        pairs: pairs.into_iter().map(pair).collect(),
-    };
-    matrices.into_iter().map(matrix).collect()
+    let matrices = matrices.into_iter().map(|(collective, (estimate, pairs))| {
+        let pairs = pairs.into_iter().map(|((from, to), (bytes, transfers))| {
+            let bytes = bytes.round() as u64;
+            Pair { from, to, bytes, transfers }
+        });
+        Matrix { collective, estimate, pairs: pairs.collect() }
+    });
+    matrices.collect()
 }
 
 fn row(joined: &Joined, rank: u32, op: Op, other: Option<u32>, algorithm: Option<&str>) -> Row {
     let (ranks, root) = (f64::from(joined.ranks), other.unwrap_or(0));
     let direct = |shares: Vec<_>, is_guess| Row { shares, is_guess };
-    let to_all = || {
-        (0..joined.ranks)
-            .filter(|_| joined.ranks <= MOST_RANKS_ALL_TO_ALL)
-            .map(|peer| (peer, 1.0 / ranks))
-            .collect()
-    };
+    let is_too_large = joined.ranks > MOST_RANKS_ALL_TO_ALL;
+    let all = if is_too_large { 0..0 } else { 0..joined.ranks };
+    let to_all = || all.map(|peer| (peer, 1.0 / ranks)).collect();
     let on_rings = |share: &dyn Fn(u32) -> f64| {
         let (nexts, is_guess) = ring_peers(joined, rank);
         let shares = nexts.iter().map(|&(next, part)| (next, share(next) * part)).collect();
         // Only an allreduce has a tree, and the others seldom leave the ring.
-        Row {
-            shares,
-            is_guess: is_guess
-                || algorithm.map_or(op == Op::Collective(Kind::Allreduce), |name| name != "ring"),
-        }
+        let may_leave =
+            algorithm.map_or(op == Op::Collective(Kind::Allreduce), |name| name != "ring");
+        Row { shares, is_guess: is_guess || may_leave }
     };
     let mut row = match op {
         Op::Recv => direct(Vec::new(), false),
@@ -88,8 +78,7 @@ fn row(joined: &Joined, rank: u32, op: Op, other: Option<u32>, algorithm: Option
         Op::Collective(Kind::Broadcast) => on_rings(&|next| f64::from(next != root)),
         Op::Collective(Kind::Reduce) => on_rings(&|_| f64::from(rank != root)),
         Op::Collective(Kind::Alltoall) => {
-            let is_uneven = joined.members[&rank].has_uneven_alltoalls;
-            direct(to_all(), is_uneven || joined.ranks > MOST_RANKS_ALL_TO_ALL)
+            direct(to_all(), joined.members[&rank].has_uneven_alltoalls || is_too_large)
         }
         Op::Collective(Kind::Gather) => direct(vec![(root, 1.0 / ranks)], false),
         Op::Collective(Kind::Scatter) => {
@@ -98,11 +87,8 @@ fn row(joined: &Joined, rank: u32, op: Op, other: Option<u32>, algorithm: Option
         Op::Collective(_) => on_rings(&|_| (ranks - 1.0) / ranks),
     };
     row.is_guess |= other.is_none() && matches!(op, Op::Collective(kind) if kind.has_root());
-    let shares = row
-        .shares
-        .into_iter()
-        .filter(|&(peer, share)| peer != rank && peer < joined.ranks && share > 0.0);
-    Row { shares: shares.into_grouping_map().sum().into_iter().collect(), ..row }
+    row.shares.retain(|&(peer, share)| peer != rank && peer < joined.ranks && share > 0.0);
+    Row { shares: row.shares.into_iter().into_grouping_map().sum().into_iter().collect(), ..row }
 }
 
 /// The next rank on each channel with the channel's share, and whether that is a guess.
@@ -116,10 +102,8 @@ fn ring_peers(joined: &Joined, rank: u32) -> (Vec<(u32, f64)>, bool) {
     let nexts: Vec<u32> = if own.is_empty() { from_whole() } else { own };
     if nexts.is_empty() {
         let in_rank_order = vec![((rank + 1) % joined.ranks, 1.0)];
-        return (
-            joined.likely_rings.get(&rank).cloned().unwrap_or(in_rank_order),
-            joined.ranks > 2,
-        );
+        let likely = joined.likely_rings.get(&rank).cloned();
+        return (likely.unwrap_or(in_rank_order), joined.ranks > 2);
     }
     (nexts.iter().map(|&next| (next, 1.0 / nexts.len() as f64)).collect(), false)
 }

@@ -42,6 +42,10 @@ impl Count {
         self.calls += other.calls;
         self.bytes = self.bytes.saturating_add(other.bytes);
     }
+
+    pub fn add_call(&mut self, bytes: u64) {
+        self.add(Count { calls: 1, bytes });
+    }
 }
 
 /// The rings and trees that NCCL has logged, by channel.
@@ -75,12 +79,12 @@ pub struct Member {
     pub has_start: bool,
     /// The collectives that have a duration, and their total.
     pub timed: (u64, f64),
-    open: OpenGroup,
+    pub open: OpenGroup,
 }
 
 /// The sends and receives since the last that cannot have been launched with them.
 #[derive(Default)]
-struct OpenGroup {
+pub struct OpenGroup {
     number: u64,
     /// (peer, whether it is a send).
     ends: FxHashSet<(u32, bool)>,
@@ -89,16 +93,10 @@ struct OpenGroup {
 }
 
 impl Member {
-    pub fn new(gpu: Gpu, ranks: u32) -> Self {
-        Self { gpu, ranks, ..Self::default() }
-    }
-
     pub fn add(&mut self, call: &Call) {
         let &Call { op, size, other, method, group, .. } = call;
-        self.counts
-            .entry(Class { op, other, size: size_class(size), method })
-            .or_default()
-            .add(Count { calls: 1, bytes: size });
+        let class = Class { op, other, size: size_class(size), method };
+        self.counts.entry(class).or_default().add_call(size);
         if let Op::Collective(_) = op {
             self.close_group();
             call.duration_us.inspect(|us| self.timed = (self.timed.0 + 1, self.timed.1 + us));
@@ -127,10 +125,7 @@ impl Member {
         let others = paired.clone().filter(|&&(peer, _)| Some(peer) != self.rank).count() as u64;
         if others + 1 >= ranks && paired.count() >= 2 {
             let size = sent_bytes / sends * ranks;
-            self.alltoalls
-                .entry(size_class(size))
-                .or_default()
-                .add(Count { calls: 1, bytes: size });
+            self.alltoalls.entry(size_class(size)).or_default().add_call(size);
         }
         self.open.ends.clear();
         (self.open.sends, self.open.sent_bytes) = (0, 0);
@@ -138,15 +133,14 @@ impl Member {
 
     /// The calls that a plan could serve, by collective, root and size class.
     pub fn needs(&self) -> FxHashMap<(Kind, u32, u64), Count> {
-        let collectives = self.counts.iter().filter_map(|(class, count)| match class.op {
-            Op::Collective(kind) => Some(((kind, class.other.unwrap_or(0), class.size), *count)),
-            _ => None,
-        });
         let mut needs = FxHashMap::<_, Count>::default();
-        for (need, count) in collectives
-            .chain(self.alltoalls.iter().map(|(&size, &count)| ((Kind::Alltoall, 0, size), count)))
-        {
-            needs.entry(need).or_default().add(count);
+        for (class, &count) in &self.counts {
+            if let Op::Collective(kind) = class.op {
+                needs.entry((kind, class.other.unwrap_or(0), class.size)).or_default().add(count);
+            }
+        }
+        for (&size, &count) in &self.alltoalls {
+            needs.entry((Kind::Alltoall, 0, size)).or_default().add(count);
         }
         needs
     }

@@ -58,14 +58,10 @@ impl Profile {
         member.add(&call);
         if in_sequence && matches!(call.op, Op::Collective(_)) && self.compared <= MOST_COMPARED {
             let next = self.signatures.len() as u32;
-            member
-                .sequence
-                .push(*self.signatures.entry((call.op, call.size, call.other)).or_insert(next));
-            self.compared = if self.signatures.len() > MOST_SIGNATURES {
-                usize::MAX
-            } else {
-                self.compared + 1
-            };
+            let signature = (call.op, call.size, call.other);
+            member.sequence.push(*self.signatures.entry(signature).or_insert(next));
+            let is_full = self.signatures.len() > MOST_SIGNATURES;
+            self.compared = if is_full { usize::MAX } else { self.compared + 1 };
             if self.compared > MOST_COMPARED {
                 self.notes.insert(
                     "There are so many calls that only the first were compared between ranks.",

@@ -44,14 +44,10 @@ pub fn timing(mut spans: Vec<Span>) -> Option<Timing> {
         (vec![0.0; BINS], vec![0.0], Vec::new(), 0.0);
     for span in &spans {
         let ((start, end), bytes) = (ends(span), f64::from(span.bytes));
-        let touched = bin_of(start)..=bin_of(end);
-        for bin in touched.clone() {
+        let (first, last) = (bin_of(start), bin_of(end));
+        for (bin, total) in (first..).zip(&mut bins[first..=last]) {
             let overlap = end.min((bin + 1) as f64 * bin_us) - start.max(bin as f64 * bin_us);
-            bins[bin] += if touched.start() == touched.end() {
-                bytes
-            } else {
-                bytes * overlap / (end - start)
-            };
+            *total += if first == last { bytes } else { bytes * overlap / (end - start) };
         }
         if start - busy_until >= BURST_GAP_US {
             gaps.push(start - busy_until);

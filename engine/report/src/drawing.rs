@@ -38,7 +38,7 @@ pub(crate) fn draw_with(topology: &Topology, loads: Option<&[(&str, String)]>) -
     };
 
     let mut parts = Vec::new();
-    let names = vertex_names(wiring);
+    let names = (0..wiring.vertices()).map(|vertex| short_name(wiring, vertex)).collect_vec();
     for (index, link) in wiring.links.iter().enumerate() {
         let back = wiring.links.binary_search_by_key(&(link.to, link.from, link.kind), |back| {
             (back.from, back.to, back.kind)
@@ -105,15 +105,9 @@ pub fn link_kind_name(kind: LinkKind) -> &'static str {
     style(kind).0
 }
 
-/// The model's names, short enough for a box.
-fn vertex_names(wiring: &Wiring) -> Vec<String> {
-    let shortened = |vertex| {
-        wiring
-            .vertex_name(vertex)
-            .replace("PCIe switch", "PCIe")
-            .replace("network switch", "Switch")
-    };
-    (0..wiring.vertices()).map(shortened).collect()
+/// The model's name, short enough for a box.
+fn short_name(wiring: &Wiring, vertex: Vertex) -> String {
+    wiring.vertex_name(vertex).replace("PCIe switch", "PCIe").replace("network switch", "Switch")
 }
 
 /// Two halves of a curve, so that an arrow has a middle to stand on. Links within a row bow
@@ -128,14 +122,9 @@ fn path(from: Point, to: Point, in_rows: bool, two_way: bool) -> String {
         let aside = 10.0 / dx.hypot(dy);
         middle = (middle.0 - dy * aside, middle.1 + dx * aside);
     }
-    let points = [
-        from,
-        (middle.0 - dx / 4.0, middle.1 - dy / 4.0),
-        middle,
-        (middle.0 + dx / 4.0, middle.1 + dy / 4.0),
-        to,
-    ];
-    let [a, b, c, d, e] = points.map(|(x, y)| format!("{x:.0} {y:.0}"));
+    let before = (middle.0 - dx / 4.0, middle.1 - dy / 4.0);
+    let after = (middle.0 + dx / 4.0, middle.1 + dy / 4.0);
+    let [a, b, c, d, e] = [from, before, middle, after, to].map(|(x, y)| format!("{x:.0} {y:.0}"));
     format!("M{a}Q{b} {c}Q{d} {e}")
 }
 

@@ -50,12 +50,8 @@ pub fn workload_html(workload: &Workload, sections: &[Section]) -> String {
         [false, true].map(|transfers| heat_map(matrix, workload.gpus, transfers))
     });
     let histograms = workload.operations.iter().map(histogram).collect();
-    let page = Page {
-        sections,
-        maps: maps.collect(),
-        histograms,
-        timeline: workload.timing.as_ref().map(timeline),
-    };
+    let timeline = workload.timing.as_ref().map(timeline);
+    let page = Page { sections, maps: maps.collect(), histograms, timeline };
     page.render().expect("nothing on the page can fail to print")
 }
 
@@ -73,22 +69,13 @@ fn heat_map(matrix: &Matrix, gpus: u32, transfers: bool) -> HeatMap {
     };
     let cells = totals.into_iter().map(|((row, column), total)| {
         let amount = if transfers { format!("{total} transfers") } else { format_size(total) };
-        Mark {
-            row,
-            column,
-            strength: 0.15 + 0.85 * total as f64 / most as f64,
-            text: format!("{} to {}: {amount}", name(row), name(column)),
-        }
+        let text = format!("{} to {}: {amount}", name(row), name(column));
+        Mark { row, column, strength: 0.15 + 0.85 * total as f64 / most as f64, text }
     });
-    let (what, doubt) = (
-        if transfers { "transfers" } else { "bytes" },
-        if matrix.estimate { " (estimate)" } else { "" },
-    );
-    HeatMap {
-        title: format!("{}: {what}{doubt}", matrix.collective),
-        side: gpus.div_ceil(per_cell),
-        cells: cells.collect(),
-    }
+    let what = if transfers { "transfers" } else { "bytes" };
+    let doubt = if matrix.estimate { " (estimate)" } else { "" };
+    let title = format!("{}: {what}{doubt}", matrix.collective);
+    HeatMap { title, side: gpus.div_ceil(per_cell), cells: cells.collect() }
 }
 
 fn histogram(operation: &Operation) -> Histogram {

@@ -72,12 +72,11 @@ fn closest(points: &[Point], usual: Calibration, efficiency: bool, scale: bool) 
             let factors = steps.map(move |step| (f64::from(step) / 2f64.powi(round)).exp());
             factors.map(move |factor| Some((centre? * factor).clamp(*range.start(), *range.end())))
         };
-        let grid =
-            around(best.link_efficiency, efficiency, Calibration::EFFICIENCIES).flat_map(|share| {
-                let scales = around(best.latency_scale, scale, Calibration::SCALES);
-                scales
-                    .map(move |scale| Calibration { link_efficiency: share, latency_scale: scale })
-            });
+        let shares = around(best.link_efficiency, efficiency, Calibration::EFFICIENCIES);
+        let grid = shares.flat_map(|link_efficiency| {
+            let scales = around(best.latency_scale, scale, Calibration::SCALES);
+            scales.map(move |latency_scale| Calibration { link_efficiency, latency_scale })
+        });
         let total = |at| (points.iter().map(|point| point.miss(at).abs()).sum::<f64>(), at);
         best = grid.map(total).min_by(|a, b| a.0.total_cmp(&b.0)).map_or(best, |(_, at)| at);
     }

@@ -43,7 +43,7 @@ pub(crate) struct Replayed {
     pub(crate) hops: u32,
 }
 
-#[derive(Clone)]
+#[derive(Default)]
 struct State {
     /// When its last step ended or, while it is in the heap, when its send starts.
     clock_us: f64,
@@ -62,7 +62,7 @@ struct State {
     /// Its outgoing queue. A full slot holds its message's arrival time, and an empty slot the
     /// time at which this block learns that it is empty.
     fifo_us: [f64; MAX_FIFO_DEPTH],
-    stalled: Stall,
+    stalled: Option<Stall>,
     /// The blocks that wait for this one, each with the place in `ends_us` that it waits for.
     waiters: Vec<(usize, u32)>,
     first_awaited: usize,
@@ -70,7 +70,6 @@ struct State {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stall {
-    No,
     ForMessage,
     ForRoom,
 }
@@ -106,21 +105,8 @@ pub(crate) fn replay(
     let states = placement.blocks.iter().map(|block| {
         let first = total;
         total += block.steps.len() * tiles.count;
-        State {
-            clock_us: 0.0,
-            began_us: 0.0,
-            work_us: 0.0,
-            tile: if block.steps.is_empty() { tiles.count } else { 0 },
-            step: 0,
-            first,
-            next: first,
-            sent: 0,
-            taken: 0,
-            fifo_us: [0.0; MAX_FIFO_DEPTH],
-            stalled: Stall::No,
-            waiters: Vec::new(),
-            first_awaited: usize::MAX,
-        }
+        let tile = if block.steps.is_empty() { tiles.count } else { 0 };
+        State { tile, first, next: first, first_awaited: usize::MAX, ..State::default() }
     });
     let states = states.collect();
     let mut replay = Replay {
@@ -219,14 +205,14 @@ impl<F: FnMut(Span)> Replay<'_, F> {
         if step.op.receives() {
             let sender = &self.states[block.sender as usize];
             if sender.taken == sender.sent {
-                self.states[index].stalled = Stall::ForMessage;
+                self.states[index].stalled = Some(Stall::ForMessage);
                 return None;
             }
             ready_us = ready_us.max(sender.fifo_us[sender.taken % MAX_FIFO_DEPTH]);
         }
         if step.op.sends() && sent >= self.depth {
             if sent - taken == self.depth {
-                self.states[index].stalled = Stall::ForRoom;
+                self.states[index].stalled = Some(Stall::ForRoom);
                 return None;
             }
             ready_us =
@@ -300,9 +286,7 @@ impl<F: FnMut(Span)> Replay<'_, F> {
     }
 
     fn wake(&mut self, index: u32, reason: Stall) {
-        let state = &mut self.states[index as usize];
-        if state.stalled == reason {
-            state.stalled = Stall::No;
+        if self.states[index as usize].stalled.take_if(|stall| *stall == reason).is_some() {
             self.runnable.push(index);
         }
     }

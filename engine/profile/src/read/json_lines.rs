@@ -98,13 +98,14 @@ pub fn read(profile: &mut Profile, text: &[u8]) -> Result<(), ReadError> {
     let member = match profile.named.get(&key) {
         Some(&member) => member,
         None => {
-            let mut member = Member::new(
-                Gpu { host: host.into(), pid: Some(pid), device: None },
-                header.n_ranks,
-            );
-            (member.rank, member.id, member.has_start) =
-                (Some(header.rank), Some(header.id.into()), true);
-            let member = profile.add_member(member)?;
+            let member = profile.add_member(Member {
+                gpu: Gpu { host: host.into(), pid: Some(pid), device: None },
+                ranks: header.n_ranks,
+                rank: Some(header.rank),
+                id: Some(header.id.into()),
+                has_start: true,
+                ..Member::default()
+            })?;
             *profile.named.entry(key).or_insert(member)
         }
     };
@@ -131,15 +132,11 @@ fn captured(given: Captured) -> Option<Record> {
 
 fn inspected(line: Line) -> Option<Record> {
     let (header, metadata, given) = (line.header?, line.metadata?, line.coll_perf?);
+    let op = Op::of_nccl(given.coll.as_bytes())?;
     let call = Call {
         start_us: Some(metadata.dump_timestamp_us - given.coll_exec_time_us),
         duration_us: Some(given.coll_exec_time_us),
-        ..Call::new(
-            Op::of_nccl(given.coll.as_bytes())?,
-            given.coll_msg_size_bytes,
-            given.p2p_peer,
-            header.n_ranks,
-        )?
+        ..Call::new(op, given.coll_msg_size_bytes, given.p2p_peer, header.n_ranks)?
     };
     Some(Record { header, host: metadata.hostname, pid: metadata.pid, call })
 }

@@ -1,5 +1,7 @@
 //! `NCCL_DEBUG` logs. Writers share a file, so a record may start anywhere in a line, or be torn.
 
+use std::sync::LazyLock;
+
 use itertools::Itertools;
 use memchr::memmem::Finder;
 use rustc_hash::FxHashMap;
@@ -11,6 +13,8 @@ use crate::member::{Gpu, Member, Routes};
 
 const INFO: &[u8] = b" NCCL INFO ";
 const CALL: &[u8] = b"opCount";
+static INFO_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(INFO));
+static CALL_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(CALL));
 /// By the number of `ncclDataType_t`.
 const TYPE_BYTES: [u64; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];
 const MOST_CHANNELS: u64 = 128;
@@ -48,42 +52,29 @@ impl Writer<'_> {
     }
 }
 
-pub struct Reader {
-    call: Finder<'static>,
-    info: Finder<'static>,
-}
-
-impl Default for Reader {
-    fn default() -> Self {
-        Self { call: Finder::new(CALL), info: Finder::new(INFO) }
-    }
-}
-
-impl Reader {
-    pub fn read(&self, profile: &mut Profile, line: &[u8]) -> Result<(), ReadError> {
-        let mut mention = self.call.find(line);
-        if mention.is_none() {
-            for at in self.info.find_iter(line) {
-                if let Some(writer) = writer(&line[..at]) {
-                    other_message(profile, writer, Cursor(&line[at + INFO.len()..]))?;
-                }
+pub fn read(profile: &mut Profile, line: &[u8]) -> Result<(), ReadError> {
+    let mut mention = CALL_FINDER.find(line);
+    if mention.is_none() {
+        for at in INFO_FINDER.find_iter(line) {
+            if let Some(writer) = writer(&line[..at]) {
+                other_message(profile, writer, Cursor(&line[at + INFO.len()..]))?;
             }
         }
-        let mut is_torn = false;
-        while let Some(at) = mention {
-            let mut rest = Cursor(&line[at + CALL.len()..]);
-            match call(&line[..at], &mut rest) {
-                Some((before, address, ranks, call)) => {
-                    let member = caller(profile, before, address, ranks)?;
-                    profile.add(member, call, true);
-                }
-                None => (is_torn, rest) = (true, Cursor(&line[at + CALL.len()..])),
-            }
-            mention = self.call.find(rest.0).map(|next| line.len() - rest.0.len() + next);
-        }
-        profile.skipped_lines += u64::from(is_torn);
-        Ok(())
     }
+    let mut is_torn = false;
+    while let Some(at) = mention {
+        let mut rest = Cursor(&line[at + CALL.len()..]);
+        match call(&line[..at], &mut rest) {
+            Some((before, address, ranks, call)) => {
+                let member = caller(profile, before, address, ranks)?;
+                profile.add(member, call, true);
+            }
+            None => (is_torn, rest) = (true, Cursor(&line[at + CALL.len()..])),
+        }
+        mention = CALL_FINDER.find(rest.0).map(|next| line.len() - rest.0.len() + next);
+    }
+    profile.skipped_lines += u64::from(is_torn);
+    Ok(())
 }
 
 /// What stands before the message, the communicator's address and ranks, and the call.
@@ -173,7 +164,7 @@ fn member(
 }
 
 fn new_member(profile: &mut Profile, address: u64, ranks: u32) -> Result<usize, ReadError> {
-    let index = profile.add_member(Member::new(Gpu::default(), ranks))?;
+    let index = profile.add_member(Member { ranks, ..Member::default() })?;
     profile.log.members.entry(address).or_default().push(index);
     profile.log.last_calls.remove(&address);
     Ok(index)
@@ -212,9 +203,7 @@ fn other_message(profile: &mut Profile, writer: Writer, message: Cursor) -> Resu
         if init.is_complete {
             member.routes = profile.log.routes.remove(&writer.key()).unwrap_or_default();
         }
-    } else if [&b"Channel "[..], b"Ring ", b"Trees "]
-        .iter()
-        .any(|start| message.0.starts_with(start))
+    } else if ["Channel ", "Ring ", "Trees "].iter().any(|it| message.0.starts_with(it.as_bytes()))
     {
         note_routes(profile.log.routes.entry(writer.key()).or_default(), message);
     }
@@ -255,15 +244,8 @@ fn init(mut message: Cursor) -> Option<Init> {
         let parent = Cursor(field("parent")?.as_bytes()).address()?;
         Some((parent, format!("{}/{}", field("splitCount")?, field("color")?)))
     };
-    Some(Init {
-        address,
-        rank,
-        ranks,
-        device,
-        id,
-        split: split(),
-        is_complete: stage.starts_with("COMPLETE"),
-    })
+    let is_complete = stage.starts_with("COMPLETE");
+    Some(Init { address, rank, ranks, device, id, split: split(), is_complete })
 }
 
 /// `Channel 00/24 : 0 1 2`, `Ring 00 : 2 -> 0 -> 1` or `Trees [0] 1/-1/-1->0->2 [1] ...`.
@@ -286,10 +268,8 @@ fn note_routes(routes: &mut Routes, mut message: Cursor) -> Option<()> {
             let channel = channel(&mut message)?;
             let tree = str::from_utf8(message.after("] ")?.word()).ok()?;
             let (children, _, parent) = tree.split('|').next()?.split("->").collect_tuple()?;
-            routes.tree.insert(
-                channel,
-                children.split('/').chain([parent]).filter_map(|rank| rank.parse().ok()).collect(),
-            );
+            let peers = children.split('/').chain([parent]).filter_map(|rank| rank.parse().ok());
+            routes.tree.insert(channel, peers.collect());
         }
     }
     Some(())

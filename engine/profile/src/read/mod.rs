@@ -36,12 +36,6 @@ pub enum ReadError {
     NoCalls,
 }
 
-impl From<serde_json::Error> for ReadError {
-    fn from(cause: serde_json::Error) -> Self {
-        Self::Trace(cause)
-    }
-}
-
 impl ReadError {
     /// The file was read to its end, and others may still have calls.
     pub fn is_only_empty(&self) -> bool {
@@ -66,30 +60,23 @@ pub fn any(profile: &mut Profile, file: &mut dyn Read) -> Result<(), ReadError> 
         // A title or a prompt may stand above it.
         text.skip_until(b'{')?;
         pytorch::read(profile, BufReader::new(Cursor::new("{").chain(text)))?;
-    } else if has("\"inspector_output_format_version\"") || has("{\"capture\":") {
-        let read = each_line(text, |line| json_lines::read(profile, line));
-        forgive_cut(profile, read)?;
     } else {
-        let reader = log::Reader::default();
-        let read = each_line(text, |line| reader.read(profile, line));
-        forgive_cut(profile, read)?;
+        let is_json = has("\"inspector_output_format_version\"") || has("{\"capture\":");
+        let read = if is_json { json_lines::read } else { log::read };
+        match each_line(text, |line| read(profile, line)) {
+            // A job that is killed leaves its compressed log unfinished.
+            Err(ReadError::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                let note = "A compressed file is cut off, and is read as far as it goes.";
+                profile.notes.insert(note);
+            }
+            result => result?,
+        }
     }
     match profile.calls > calls_before {
         true => Ok(()),
         false if has("NCCL INFO") => Err(ReadError::NoCallLines),
         false if has(" busbw ") => Err(ReadError::OnlyBenchmark),
         false => Err(ReadError::NoCalls),
-    }
-}
-
-/// A job that is killed leaves its compressed log unfinished.
-fn forgive_cut(profile: &mut Profile, read: Result<(), ReadError>) -> Result<(), ReadError> {
-    match read {
-        Err(ReadError::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
-            profile.notes.insert("A compressed file is cut off, and is read as far as it goes.");
-            Ok(())
-        }
-        read => read,
     }
 }
 

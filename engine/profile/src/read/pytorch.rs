@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::ReadError;
 use crate::Profile;
 use crate::call::{Call, MAX_COMMUNICATOR_RANKS, Op};
-use crate::member::{Count, Gpu, Member};
+use crate::member::{Gpu, Member};
 
 /// What `collsynth.torch` calls a collective that it has run on a plan.
 const OWN_LABEL: &str = "collsynth:";
@@ -116,24 +116,20 @@ impl Event {
     /// As in nccl-tests.
     fn size(&self, op: Op, ranks: u32) -> Option<u64> {
         let Arguments { elements_in, elements_out, dtype, dimensions, types, .. } = &self.args;
+        let of_tensor = |(shape, name): (&Value, &Value)| {
+            let mut lengths = shape.as_array()?.iter().map(Value::as_u64);
+            lengths.try_fold(type_bytes(name)?, |bytes, length| bytes.checked_mul(length?))
+        };
         let of_annotation = || {
-            let tensors =
-                dimensions.as_array()?.iter().zip(types.as_array()?).map(|(shape, name)| {
-                    shape.as_array()?.iter().try_fold(type_bytes(name)?, |bytes, length| {
-                        bytes.checked_mul(length.as_u64()?)
-                    })
-                });
-            tensors.flatten().reduce(u64::saturating_add)
+            let tensors = dimensions.as_array()?.iter().zip(types.as_array()?);
+            tensors.filter_map(of_tensor).reduce(u64::saturating_add)
         };
         let of_parameters = |elements: &Value| elements.as_u64()?.checked_mul(type_bytes(dtype)?);
         let input = of_parameters(elements_in).or_else(of_annotation);
+        let of_all = |part: Option<u64>| part?.checked_mul(ranks.into());
         self.labelled("size=").or(match op {
-            Op::Collective(Kind::Allgather | Kind::Gather) => {
-                input.and_then(|bytes| bytes.checked_mul(ranks.into()))
-            }
-            Op::Collective(Kind::Scatter) => of_parameters(elements_out)
-                .and_then(|bytes| bytes.checked_mul(ranks.into()))
-                .or(input),
+            Op::Collective(Kind::Allgather | Kind::Gather) => of_all(input),
+            Op::Collective(Kind::Scatter) => of_all(of_parameters(elements_out)).or(input),
             _ => input,
         })
     }
@@ -170,7 +166,8 @@ fn relevant_events<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Eve
 }
 
 pub fn read(profile: &mut Profile, text: impl Read) -> Result<(), ReadError> {
-    let mut trace = Trace::deserialize(&mut serde_json::Deserializer::from_reader(text))?;
+    let mut json = serde_json::Deserializer::from_reader(text);
+    let mut trace = Trace::deserialize(&mut json).map_err(ReadError::Trace)?;
     trace.trace_events.sort_by(|a, b| a.ts.total_cmp(&b.ts));
     let views =
         trace.trace_events.iter().filter(|event| event.op().is_some()).filter_map(Event::view);
@@ -203,12 +200,8 @@ pub fn read(profile: &mut Profile, text: impl Read) -> Result<(), ReadError> {
             );
             continue;
         }
-        let ranks = event
-            .args
-            .group_size
-            .as_u64()
-            .or(event.labelled("ranks="))
-            .map_or(info.world_size, |ranks| ranks as u32);
+        let ranks = event.args.group_size.as_u64().or(event.labelled("ranks="));
+        let ranks = ranks.map_or(info.world_size, |ranks| ranks as u32);
         let peer = event.args.peer.as_u64().map(|peer| peer as u32);
         let size = event.size(op, ranks);
         let Some(call) =
@@ -248,24 +241,15 @@ pub fn read(profile: &mut Profile, text: impl Read) -> Result<(), ReadError> {
 }
 
 fn member(event: &Event, info: &Info, (group, ranks): (&str, u32)) -> Member {
-    let listed = event
-        .args
-        .group_ranks
-        .as_str()
-        .and_then(|list| serde_json::from_str::<Vec<u32>>(list).ok());
-    let listed = listed.filter(|list| {
+    let listed = event.args.group_ranks.as_str().and_then(|list| serde_json::from_str(list).ok());
+    let listed = listed.filter(|list: &Vec<u32>| {
         list.len() == ranks as usize && list.iter().all(|&rank| rank < info.world_size)
     });
-    let mut member = Member::new(Gpu { device: Some(info.rank.into()), ..Gpu::default() }, ranks);
-    member.job_ranks = listed.or((ranks == info.world_size).then(|| (0..ranks).collect()));
-    member.rank = member
-        .job_ranks
-        .as_ref()
-        .and_then(|list| list.iter().position(|&rank| rank == info.rank))
-        .map(|rank| rank as u32);
-    member.id =
-        member.job_ranks.as_ref().map(|list| format!("group {group} from rank {}", list[0]));
-    member
+    let job_ranks = listed.or((ranks == info.world_size).then(|| (0..ranks).collect()));
+    let rank = job_ranks.iter().flatten().position(|&rank| rank == info.rank).map(|at| at as u32);
+    let id = job_ranks.as_ref().map(|list| format!("group {group} from rank {}", list[0]));
+    let gpu = Gpu { device: Some(info.rank.into()), ..Gpu::default() };
+    Member { gpu, ranks, rank, id, job_ranks, ..Member::default() }
 }
 
 fn count_copy(profile: &mut Profile, event: &Event) {
@@ -277,10 +261,7 @@ fn count_copy(profile: &mut Profile, event: &Event) {
     ];
     if let Some((_, direction)) = directions.into_iter().find(|(mark, _)| event.name.contains(mark))
     {
-        profile
-            .copies
-            .entry(direction)
-            .or_default()
-            .add(Count { calls: 1, bytes: event.args.bytes.as_u64().unwrap_or(0) });
+        let bytes = event.args.bytes.as_u64().unwrap_or(0);
+        profile.copies.entry(direction).or_default().add_call(bytes);
     }
 }

@@ -22,7 +22,6 @@ const GROUP_US_PER_PEER: f64 = 0.15;
 
 const SIMPLE: &[Protocol] = &[Protocol::Simple];
 const NO_LL128: &[Protocol] = &[Protocol::Simple, Protocol::Ll];
-const ALL: &[Protocol] = &[Protocol::Simple, Protocol::Ll, Protocol::Ll128];
 
 pub(super) struct Algorithm {
     pub(super) name: &'static str,
@@ -38,14 +37,10 @@ pub(super) struct Algorithm {
     /// The hops that the first piece must pass before all links are at work.
     pipeline_depth: f64,
     most_blocks: usize,
-    reach: Reach,
+    pub(super) reach: Reach,
 }
 
 impl Algorithm {
-    pub(super) fn assumes_pcie(&self) -> bool {
-        self.reach == Reach::Assumed
-    }
-
     /// Its time, and the number of channels that gives it.
     pub(super) fn time_us(&self, size: f64, costs: &Costs) -> (f64, usize) {
         let hops = self.hops.iter().map(|&(kind, latency_us, count)| {
@@ -245,12 +240,10 @@ impl Channelled<'_> {
         // LL128 needs 128-byte stores to arrive whole, which NCCL trusts only NVLink to do.
         let has_ll128 =
             topology.generation() >= Generation::Volta && channels.reach <= Reach::Relayed;
-        let protocols = if has_ll128 { ALL } else { NO_LL128 };
+        let protocols = if has_ll128 { &Protocol::ALL } else { NO_LL128 };
         // NCCL finds channels that one block can fill, and then doubles them.
-        let blocks = 2.0
-            * (channels.bandwidth * 1e3
-                / Costs::new(&NCCL_COSTS, topology, Protocol::Simple).block_rate())
-            .ceil();
+        let block_rate = Costs::new(&NCCL_COSTS, topology, Protocol::Simple).block_rate();
+        let blocks = 2.0 * (channels.bandwidth * 1e3 / block_rate).ceil();
         Algorithm {
             most_blocks: (blocks as usize).clamp(2, MOST_CHANNELS),
             reach: channels.reach,

@@ -5,9 +5,9 @@
 
 use collsynth_model::{LinkKind, Rank, Resource};
 use fastrand::Rng;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::node::{End, Node, SLACK};
+use super::node::{Node, SLACK};
 use super::paths::{Path, Paths, Reach};
 
 pub(super) const MOST_CHANNELS: usize = 32;
@@ -161,13 +161,13 @@ impl Packing<'_> {
         let open = node.open(self.reach, width, &self.spare);
         let rng = &mut self.rng;
         let mut order = match pattern {
-            Pattern::Ring => open.order(0, End::At(0), rng)?,
+            Pattern::Ring => open.order(0, Some(0), rng)?,
             Pattern::Chain => {
                 // An order keeps its first GPU, and one with few links is the likeliest end.
                 let mut firsts: Vec<usize> = (0..node.gpus.len()).collect();
                 firsts.sort_by_cached_key(|&gpu| (open.ways_out(gpu), rng.u32(..)));
                 let mut firsts = firsts.into_iter().take(MOST_ENDS);
-                firsts.find_map(|first| open.order(first, End::TwoWay, rng))?
+                firsts.find_map(|first| open.order(first, None, rng))?
             }
         };
         let forward = hops_along(node, &order)?;
@@ -195,15 +195,11 @@ impl Packing<'_> {
             exits.sort_by_key(|&(exit, next, _)| {
                 (exit == entry, index + 1 == last && next == closing.0)
             });
-            let mut tried = Vec::new();
-            exits.retain(|&(exit, ..)| {
-                let is_new = !tried.contains(&exit);
-                tried.extend(is_new.then_some(exit));
-                is_new
-            });
+            let mut tried = FxHashSet::default();
+            exits.retain(|&(exit, ..)| tried.insert(exit));
             let mut exits = exits.into_iter().take(MOST_EXITS);
             let (order, next, crossing) = exits.find_map(|(exit, next, crossing)| {
-                let order = open.order(entry, End::At(exit), &mut self.rng)?;
+                let order = open.order(entry, Some(exit), &mut self.rng)?;
                 Some((order, next, crossing))
             })?;
             hops.extend(hops_along(node, &order)?);

@@ -89,7 +89,7 @@ impl NcclModel {
         });
         let fastest = choices.min_by(|(a, ..), (b, ..)| a.0.total_cmp(&b.0));
         let ((time_us, channels), algorithm, protocol) = fastest.expect("there is an algorithm");
-        let assumption = algorithm.assumes_pcie().then(|| {
+        let assumption = (algorithm.reach == paths::Reach::Assumed).then(|| {
             format!(
                 "NCCL needs paths that the topology does not describe. They are taken to cross \
                  the host on PCIe, at {} GB/s for each GPU.",

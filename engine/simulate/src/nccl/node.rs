@@ -17,15 +17,6 @@ pub(super) struct Node {
     paths: Vec<Vec<(usize, Path)>>,
 }
 
-/// Where an order must end.
-#[derive(Clone, Copy)]
-pub(super) enum End {
-    /// At this GPU. If it is also the first, the order is a cycle and names it twice.
-    At(usize),
-    /// Anywhere, and every hop must work in both directions.
-    TwoWay,
-}
-
 /// The hops of a node that are open to one search.
 pub(super) struct Open {
     /// From each GPU, with a rank for each hop: lower is better.
@@ -97,15 +88,19 @@ impl Open {
 
     /// Grows an order greedily. When it is stuck, it joins its head to an earlier GPU and turns
     /// the part between them around (Pósa's rotation), which gives it a new head.
-    pub(super) fn order(&self, first: usize, end: End, rng: &mut Rng) -> Option<Vec<usize>> {
+    ///
+    /// If `last` is also the first, the order is a cycle and names it twice. With no `last` it ends
+    /// anywhere, and every hop must work in both directions.
+    pub(super) fn order(
+        &self,
+        first: usize,
+        last: Option<usize>,
+        rng: &mut Rng,
+    ) -> Option<Vec<usize>> {
         let count = self.next.len();
         if count == 1 {
             return Some(vec![first]);
         }
-        let last = match end {
-            End::At(last) => Some(last),
-            End::TwoWay => None,
-        };
         let usable = |from, to| self.joins(from, to) && (last.is_some() || self.joins(to, from));
         let length = count - usize::from(last.is_some_and(|last| last != first));
         let mut place = vec![None; count];

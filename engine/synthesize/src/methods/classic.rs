@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use super::forest::{self, Direction};
 use super::levels::Levels;
-use super::paths;
+use super::paths::{self, Demand};
 use crate::{Method, Search};
 
 /// The GPUs that the search for a ring may try.
@@ -81,11 +81,8 @@ impl Family {
                 peers[from].iter().copied().filter(|&to| !visited[to]).collect();
             let few_choices = choices.len() <= 16;
             choices.sort_by_cached_key(|&to| {
-                let ways_on = if few_choices {
-                    peers[to].iter().filter(|&&next| !visited[next]).count()
-                } else {
-                    0
-                };
+                let onward = peers[to].iter().filter(|&&next| !visited[next]);
+                let ways_on = if few_choices { onward.count() } else { 0 };
                 let bandwidth =
                     topology.route(from, to).map_or(0, |route| route.bandwidth.to_bits());
                 (bandwidth, std::cmp::Reverse((ways_on, to)))
@@ -181,17 +178,11 @@ impl Family {
             let root = demands[0].from as Rank;
             let parents = self.tree(collective.ranks(), root, Direction::Outward);
             let heights = forest::heights(&parents);
-            for demand in demands {
-                let mut to = demand.to as Rank;
+            for &Demand { chunk, to, .. } in demands {
+                let mut to = to as Rank;
                 while to != root {
                     let (from, step) = (parents[to] as Rank, heights[root] - 1 - heights[to]);
-                    transfers.push(Transfer {
-                        step,
-                        from,
-                        to,
-                        chunk: demand.chunk,
-                        arrival: Arrival::Copy,
-                    });
+                    transfers.push(Transfer { step, from, to, chunk, arrival: Arrival::Copy });
                     to = from;
                 }
             }

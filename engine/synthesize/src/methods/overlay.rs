@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 
-use collsynth_model::graph;
-use collsynth_model::{LinkKind, Rank, Resource, Topology};
+use collsynth_model::{LinkKind, Rank, Resource, Route, Topology, graph};
 use itertools::Itertools;
 
 /// The peers that a GPU keeps inside its island, and across the network.
@@ -96,12 +95,8 @@ impl Overlay {
                 overlay.leaving[from].push((to as u32, edge));
                 overlay.entering[to].push((from as u32, edge));
                 let crosses_network = route.kind == LinkKind::Network;
-                overlay.edges.push(Edge {
-                    from,
-                    to,
-                    crosses_network,
-                    uses: start..overlay.uses.len(),
-                });
+                let uses = start..overlay.uses.len();
+                overlay.edges.push(Edge { from, to, crosses_network, uses });
             }
         }
         overlay
@@ -144,21 +139,20 @@ fn join_islands(topology: &Topology, islands: &[Vec<Rank>], peers: &mut [Vec<Ran
                 // The nearest GPU is the one on the same rail, where the network has rails.
                 let in_turn = (0..there.len()).map(|shift| there[(far + shift) % there.len()]);
                 let routes = in_turn.filter_map(|to| Some((to, topology.route(from, to)?)));
-                let crossings = |route: &collsynth_model::Route| {
-                    let links = route.uses.iter().filter_map(|&(used, share)| {
-                        Some((topology.wiring().links.get(used)?, share))
-                    });
-                    links
-                        .filter(|(link, _)| link.kind == LinkKind::Network)
-                        .map(|(_, share)| share)
-                        .sum::<f64>()
-                        .round() as u32
-                };
-                peers[from]
-                    .extend(routes.min_by_key(|(_, route)| crossings(route)).map(|(to, _)| to));
+                let nearest = routes.min_by_key(|(_, route)| network_links(topology, route));
+                peers[from].extend(nearest.map(|(to, _)| to));
             }
         }
     }
+}
+
+/// How many links of the network a byte on this route crosses.
+fn network_links(topology: &Topology, route: &Route) -> u32 {
+    let links = &topology.wiring().links;
+    let is_network =
+        |used: Resource| links.get(used).is_some_and(|it| it.kind == LinkKind::Network);
+    let uses = route.uses.iter().filter(|&&(used, _)| is_network(used));
+    uses.map(|(_, share)| share).sum::<f64>().round() as u32
 }
 
 /// The fewest pairs over which two islands can load all their GPUs evenly: lay the GPUs of each

@@ -4,7 +4,7 @@ use collsynth_model::{Arrival, Collective, Kind, Rank, Schedule, Transfer};
 use fastrand::Rng;
 use itertools::Itertools;
 
-use super::overlay::Overlay;
+use super::overlay::{Edge, Overlay};
 use super::packing::Routing;
 use super::prices::Prices;
 use crate::waves;
@@ -34,11 +34,8 @@ pub fn demands(collective: &Collective, chunks: u32) -> Vec<Demand> {
         let Some(address) = collective.output_address(to, part) else { continue };
         for from in collective.contributors(to, part).filter(|&from| from != to) {
             let first = address as u32 * chunks;
-            demands.extend((first..first + chunks).map(|chunk| Demand {
-                chunk,
-                from: from as u32,
-                to: to as u32,
-            }));
+            let (from, to) = (from as u32, to as u32);
+            demands.extend((first..first + chunks).map(|chunk| Demand { chunk, from, to }));
         }
     }
     demands
@@ -131,14 +128,8 @@ impl Paths<'_> {
                 if longest > MOST_HOPS_IN_STEP { turn % (longest - path.len() + 1) } else { 0 };
             let first_step =
                 crossing(path).map_or(delay, |hop| network_step - hop) as u32 + turn as u32 % waves;
-            for (step, edge) in (first_step..).zip(path.iter().map(edge)) {
-                transfers.push(Transfer {
-                    step,
-                    from: edge.from,
-                    to: edge.to,
-                    chunk,
-                    arrival: Arrival::Copy,
-                });
+            for (step, &Edge { from, to, .. }) in (first_step..).zip(path.iter().map(edge)) {
+                transfers.push(Transfer { step, from, to, chunk, arrival: Arrival::Copy });
             }
         }
         Schedule { collective: self.collective.clone(), chunks: self.chunks, transfers }

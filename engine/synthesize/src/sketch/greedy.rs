@@ -78,17 +78,15 @@ impl Loads<'_> {
         reached[chunk.owner] = Some((0.0, 0.0));
         let mut chosen = Vec::new();
         loop {
-            let offers =
-                chunk.edges.iter().filter(|edge| reached[edge.far].is_none()).filter_map(|edge| {
-                    let (level, so_far) = reached[edge.near]?;
-                    let cost = match chunk.receiver {
-                        Some(_) => so_far + self.cost(edge, slope),
-                        None => {
-                            self.cost(edge, slope) * (1.0 + level_penalty).powf(level.min(20.0))
-                        }
-                    };
-                    Some((*edge, (level + 1.0, cost)))
-                });
+            let open = chunk.edges.iter().filter(|edge| reached[edge.far].is_none());
+            let offers = open.filter_map(|edge| {
+                let (level, so_far) = reached[edge.near]?;
+                let cost = match chunk.receiver {
+                    Some(_) => so_far + self.cost(edge, slope),
+                    None => self.cost(edge, slope) * (1.0 + level_penalty).powf(level.min(20.0)),
+                };
+                Some((*edge, (level + 1.0, cost)))
+            });
             let Some((edge, label)) = offers.min_by(|a, b| a.1.1.total_cmp(&b.1.1)) else { break };
             reached[edge.far] = Some(label);
             chosen.push(edge);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use collsynth_model::graph;
+use collsynth_model::graph::{self, UNREACHED};
 use collsynth_model::{Arrival, Crossings, Kind, LinkKind, Rank, Request, Sketch, Transfer};
 use collsynth_simulate::least_time_us;
 use collsynth_target::bound::time_us;
@@ -66,19 +66,14 @@ impl<'a> Problem<'a> {
         let mut problem =
             Self { request, rules, arrival, chunks: Vec::new(), classes: Vec::new(), resources };
         let mut classes = FxHashMap::default();
-        for owner in (0..gpus)
-            .filter(|&rank| problem.rules.turns.iter().all(|turn| turn[rank] >= rank))
-            .collect_vec()
-        {
-            problem.check_symmetry(owner)?;
+        let is_least = |&rank: &Rank| problem.rules.turns.iter().all(|turn| turn[rank] >= rank);
+        for owner in (0..gpus).filter(is_least).collect_vec() {
             let pairs = problem.pairs(&problem.rules, owner);
+            problem.check_symmetry(owner, &pairs)?;
             let hops = hops_from(owner, gpus, pairs.iter().copied());
-            if let Some(other) = hops.iter().position(Option::is_none) {
-                return Err(Impossible::CutOff {
-                    cause: problem.blame(owner, other),
-                    owner,
-                    other,
-                });
+            if let Some(other) = hops.iter().position(|&hops| hops == UNREACHED) {
+                let cause = problem.blame(owner, other);
+                return Err(Impossible::CutOff { cause, owner, other });
             }
             let receivers = match request.collective.kind() {
                 Kind::Alltoall => (0..gpus).filter(|&rank| rank != owner).map(Some).collect(),
@@ -88,20 +83,15 @@ impl<'a> Problem<'a> {
                 let left = receiver
                     .map(|to| hops_from(to, gpus, pairs.iter().map(|&(near, far)| (far, near))));
                 let is_on_a_shortest_path = |&&(near, far): &&(Rank, Rank)| {
-                    left.as_ref().is_none_or(|left| {
-                        hops[near].zip(left[far]).map(|(a, b)| a + 1 + b) == left[owner]
-                    })
+                    let through = |left: &[u16]| (hops[near] + 1).saturating_add(left[far]);
+                    left.as_ref().is_none_or(|left| through(left) == left[owner])
                 };
                 let edges = pairs.iter().filter(is_on_a_shortest_path);
                 let edges =
                     edges.map(|&(near, far)| problem.edge(near, far, &mut classes)).collect_vec();
-                let pieces = 0..problem.rules.sketch.chunks;
-                problem.chunks.extend(pieces.map(|piece| Chunk {
-                    owner,
-                    receiver,
-                    piece,
-                    edges: edges.clone(),
-                }));
+                for piece in 0..problem.rules.sketch.chunks {
+                    problem.chunks.push(Chunk { owner, receiver, piece, edges: edges.clone() });
+                }
             }
         }
         Ok(problem)
@@ -131,9 +121,8 @@ impl<'a> Problem<'a> {
         iproduct!(0..self.gpus(), 0..self.gpus()).filter(allowed).collect()
     }
 
-    fn check_symmetry(&self, owner: Rank) -> Result<(), Impossible> {
-        let pairs = self.pairs(&self.rules, owner);
-        for (turn, &(near, far)) in iproduct!(&self.rules.turns, &pairs) {
+    fn check_symmetry(&self, owner: Rank, pairs: &[(Rank, Rank)]) -> Result<(), Impossible> {
+        for (turn, &(near, far)) in iproduct!(&self.rules.turns, pairs) {
             let (from, to) = self.ends(near, far);
             let is_alike =
                 |a: Rank, b: Rank| self.rules.crosses(a, b) == self.rules.crosses(turn[a], turn[b]);
@@ -153,7 +142,7 @@ impl<'a> Problem<'a> {
         let any_crossing = Sketch { crossings: Crossings::All, ..any_relay.clone() };
         let has_a_way = |sketch: &Sketch| {
             let pairs = self.pairs(&Rules { sketch, ..self.rules.clone() }, owner);
-            hops_from(owner, self.gpus(), pairs.into_iter())[other].is_some()
+            hops_from(owner, self.gpus(), pairs.into_iter())[other] != UNREACHED
         };
         if has_a_way(&any_relay) {
             "`gpus_to_sender_rev_map`"
@@ -192,12 +181,8 @@ impl<'a> Problem<'a> {
     }
 
     pub fn is_nvlink(&self, resource: usize) -> bool {
-        self.request
-            .topology
-            .wiring()
-            .links
-            .get(resource)
-            .is_some_and(|link| link.kind == LinkKind::Nvlink)
+        let links = &self.request.topology.wiring().links;
+        links.get(resource).is_some_and(|link| link.kind == LinkKind::Nvlink)
     }
 
     /// For each rank, how many edges of the tree lead to it.
@@ -241,22 +226,16 @@ impl<'a> Problem<'a> {
 
     /// The least that one more hop costs.
     pub fn hop_us(&self) -> f64 {
-        let least_us = |hops| {
-            least_time_us(&self.request.topology, hops, target_of(self.request.runtime).costs())
-        };
+        let costs = target_of(self.request.runtime).costs();
+        let least_us = |hops| least_time_us(&self.request.topology, hops, costs);
         least_us(1) - least_us(0)
     }
 }
 
-fn hops_from(
-    start: Rank,
-    gpus: usize,
-    pairs: impl Iterator<Item = (Rank, Rank)>,
-) -> Vec<Option<u32>> {
+fn hops_from(start: Rank, gpus: usize, pairs: impl Iterator<Item = (Rank, Rank)>) -> Vec<u16> {
     let mut onward = vec![Vec::new(); gpus];
     pairs.for_each(|(near, far)| onward[near].push(far));
-    let hops = graph::hops(gpus, [start], |near| onward[near].iter().copied());
-    hops.into_iter().map(|hops| (hops != graph::UNREACHED).then_some(hops.into())).collect()
+    graph::hops(gpus, [start], |near| onward[near].iter().copied())
 }
 
 /// Of the chosen edges, those that the chunk needs, in the order of [`Routes`].

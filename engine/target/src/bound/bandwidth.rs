@@ -1,12 +1,11 @@
 //! The bandwidth that the links allow each collective.
 
-use collsynth_model::{Collective, Kind, Link, Rank, Topology};
+use collsynth_model::{Collective, Kind, Link, Rank, Topology, graph};
 use itertools::Itertools;
 
 use super::cut::{self, Crossing};
 use super::flow::Network;
 use super::{distance, partition};
-use collsynth_model::graph;
 
 /// The visits of a pair of ranks that the bounds from shared caps may make.
 const SHARED_CAP_WORK: usize = 50_000_000;
@@ -22,6 +21,10 @@ pub struct Bound {
 }
 
 impl Bound {
+    fn without_cut(algbw: f64, limited_by: impl Into<String>) -> Self {
+        Self { algbw, limited_by: limited_by.into(), crossing: None }
+    }
+
     /// The limit for plans that cut each part into this many chunks, which is at most `algbw`.
     pub fn algbw_in_whole_chunks(&self, collective: &Collective, chunks: u32) -> f64 {
         let limit =
@@ -33,11 +36,7 @@ impl Bound {
 /// The topology must have the paths that the collective needs.
 pub fn bandwidth_bound(topology: &Topology, collective: &Collective) -> Bound {
     let gpus = topology.gpus();
-    let unlimited = Bound {
-        algbw: f64::INFINITY,
-        limited_by: "no link: no data has to move".into(),
-        crossing: None,
-    };
+    let unlimited = Bound::without_cut(f64::INFINITY, "no link: no data has to move");
     if gpus == 1 {
         return unlimited;
     }
@@ -68,31 +67,27 @@ pub fn bandwidth_bound(topology: &Topology, collective: &Collective) -> Bound {
             groups.extend(all.iter().map(|&gpu| vec![gpu]));
             groups.extend(sides_of_links(topology));
             groups.retain(|group| group.len() < gpus);
-            let around = |network: &Network| {
-                let pairs = |inside| inside * (gpus - inside);
-                cut::tightest(
-                    groups
-                        .iter()
-                        .map(|group| Crossing::new(network, &network.around(group), pairs)),
-                )
-            };
-            let mut bounds =
-                vec![of_cut(around(&networks[0]), false), of_cut(around(&networks[1]), true)];
-            let known = bounds[0].algbw.min(bounds[1].algbw) / parts;
-            let algbw = parts * distance::pair_rate(&networks[0], known);
-            bounds.push(Bound {
-                algbw,
-                limited_by: "the links that all pairs must share".into(),
-                crossing: None,
+            let [into, out_of] = [false, true].map(|reversed| {
+                let network = &networks[usize::from(reversed)];
+                let around = |group: &Vec<Rank>| {
+                    Crossing::new(
+                        network,
+                        &network.around(group),
+                        group.len() * (gpus - group.len()),
+                    )
+                };
+                of_cut(cut::tightest(groups.iter().map(around)), reversed)
             });
-            bounds
+            let known = into.algbw.min(out_of.algbw) / parts;
+            let algbw = parts * distance::pair_rate(&networks[0], known);
+            vec![into, out_of, Bound::without_cut(algbw, "the links that all pairs must share")]
         }
         Kind::Scan | Kind::Custom => {
             let into = |rank: Rank| {
                 let foreign =
                     |&part: &usize| collective.contributors(rank, part).any(|from| from != rank);
                 let parts = (0..collective.output_parts()).filter(foreign).count();
-                Crossing::new(&networks[0], &networks[0].around(&[rank]), |_| parts)
+                Crossing::new(&networks[0], &networks[0].around(&[rank]), parts)
             };
             vec![of_cut(cut::tightest((0..gpus).map(into)), false)]
         }
@@ -138,7 +133,7 @@ fn shared_caps(topology: &Topology, collective: &Collective) -> Vec<Bound> {
             }
         }
         let algbw = topology.bandwidth(cap) * collective.parts() as f64 / crossing.len() as f64;
-        Bound { algbw, limited_by: topology.resource_name(cap), crossing: None }
+        Bound::without_cut(algbw, topology.resource_name(cap))
     };
     caps.map(bound).collect()
 }

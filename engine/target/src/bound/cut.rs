@@ -14,33 +14,26 @@ pub struct Crossing {
 }
 
 impl Crossing {
-    pub fn new(network: &Network, cut: &Cut, parts: impl Fn(usize) -> usize) -> Self {
-        let inside: Vec<Rank> = (0..network.gpus).filter(|&gpu| cut.inside[gpu]).collect();
-        Self { capacities: network.entering(cut).collect(), parts: parts(inside.len()), inside }
+    pub fn new(network: &Network, cut: &Cut, parts: usize) -> Self {
+        let inside = (0..network.gpus).filter(|&gpu| cut[gpu]).collect();
+        Self { capacities: network.entering(cut).collect(), parts, inside }
     }
 
     /// The GB/s at which each part can cross.
     pub fn rate(&self) -> f64 {
-        if self.parts == 0 {
-            f64::INFINITY
-        } else {
-            self.capacities.iter().sum::<f64>() / self.parts as f64
-        }
+        let capacity: f64 = self.capacities.iter().sum();
+        if self.parts == 0 { f64::INFINITY } else { capacity / self.parts as f64 }
     }
 
     /// The least time per part, in the units of `1 / rate`, if links carry only whole chunks.
     pub fn time_in_whole_chunks(&self, chunks: u32) -> f64 {
         let mut time = f64::from(chunks) / self.rate();
         let carried = |time: f64, capacity: f64| (capacity * time + 1e-6).floor();
+        let (capacities, wanted) = (&self.capacities, (self.parts * chunks as usize) as f64);
         // Alike links are many, so they fill up together, in few rounds.
-        while self.capacities.iter().map(|&c| carried(time, c)).sum::<f64>()
-            < (self.parts * chunks as usize) as f64
-        {
-            time = self
-                .capacities
-                .iter()
-                .map(|&c| (carried(time, c) + 1.0) / c)
-                .fold(f64::INFINITY, f64::min);
+        while capacities.iter().map(|&c| carried(time, c)).sum::<f64>() < wanted {
+            let next_chunks = capacities.iter().map(|&c| (carried(time, c) + 1.0) / c);
+            time = next_chunks.fold(f64::INFINITY, f64::min);
         }
         time / f64::from(chunks)
     }
@@ -55,11 +48,8 @@ impl Crossing {
             _ => run[0].to_string(),
         });
         let direction = if flipped == reversed { "into" } else { "out of" };
-        format!(
-            "the links {direction} rank{} {}",
-            if side.len() > 1 { "s" } else { "" },
-            runs.format(", ")
-        )
+        let noun = if side.len() > 1 { "ranks" } else { "rank" };
+        format!("the links {direction} {noun} {}", runs.format(", "))
     }
 }
 
@@ -73,11 +63,8 @@ pub fn tightest(crossings: impl IntoIterator<Item = Crossing>) -> Crossing {
 /// A rate is possible exactly if a flow of that rate from all sources at once reaches each sink.
 /// Where it does not, the cut in its way gives the next rate to try.
 pub fn multicast(network: &Network, sources: &[Rank], sinks: &[Rank]) -> Crossing {
-    let crossing = |cut: &Cut| {
-        Crossing::new(network, cut, |_| {
-            sources.iter().filter(|&&source| !cut.inside[source]).count()
-        })
-    };
+    let outside = |cut: &Cut| sources.iter().filter(|&&source| !cut[source]).count();
+    let crossing = |cut: &Cut| Crossing::new(network, cut, outside(cut));
     let mut best = tightest(sinks.iter().map(|&sink| crossing(&network.around(&[sink]))));
     let mut supply = vec![0.0; network.gpus];
     for &sink in sinks {

@@ -21,35 +21,25 @@ pub struct Network {
     pub touching: Vec<Vec<usize>>,
 }
 
-/// The receiving side of a cut.
-#[derive(Clone)]
-pub struct Cut {
-    pub inside: Vec<bool>,
-}
+/// For each vertex, whether it is on the receiving side.
+pub type Cut = Vec<bool>;
 
 impl Network {
     /// With `reversed`, "into" means "out of" in all that follows.
     pub fn new(wiring: &Wiring, reversed: bool) -> Self {
-        let mut network = Self {
-            gpus: wiring.gpus(),
-            arcs: Vec::new(),
-            touching: vec![Vec::new(); wiring.vertices()],
-        };
+        let (mut arcs, mut touching) = (Vec::new(), vec![Vec::new(); wiring.vertices()]);
         for (index, link) in wiring.links.iter().enumerate() {
             let (from, to) = if reversed { (link.to, link.from) } else { (link.from, link.to) };
-            network.arcs.push(Arc { from, to, capacity: link.bandwidth });
-            network.touching[from].push(index);
-            network.touching[to].push(index);
+            arcs.push(Arc { from, to, capacity: link.bandwidth });
+            touching[from].push(index);
+            touching[to].push(index);
         }
-        network
+        Self { gpus: wiring.gpus(), arcs, touching }
     }
 
     /// The capacities of the arcs that enter a cut.
     pub fn entering<'a>(&'a self, cut: &'a Cut) -> impl Iterator<Item = f64> + 'a {
-        self.arcs
-            .iter()
-            .filter(|arc| !cut.inside[arc.from] && cut.inside[arc.to])
-            .map(|arc| arc.capacity)
+        self.arcs.iter().filter(|arc| !cut[arc.from] && cut[arc.to]).map(|arc| arc.capacity)
     }
 
     /// Sends up to `demand` into `sinks` from the GPUs, each of which has `supply[gpu]` to give.
@@ -64,14 +54,11 @@ impl Network {
             sinks.iter().for_each(|&sink| inside[sink] = true);
             let mut queue: VecDeque<Vertex> = sinks.iter().copied().collect();
             let room = |flow: &[f64], arc: usize, near: Vertex| {
-                if self.arcs[arc].to == near {
-                    self.arcs[arc].capacity - flow[arc]
-                } else {
-                    flow[arc]
-                }
+                let Arc { to, capacity, .. } = self.arcs[arc];
+                if to == near { capacity - flow[arc] } else { flow[arc] }
             };
             let source = 'search: loop {
-                let Some(near) = queue.pop_front() else { return Some(Cut { inside }) };
+                let Some(near) = queue.pop_front() else { return Some(inside) };
                 for &arc in &self.touching[near] {
                     let far = self.other_end(arc, near);
                     if !inside[far] && room(&flow, arc, near) > DUST {

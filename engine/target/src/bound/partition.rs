@@ -1,13 +1,12 @@
 //! The allreduce bound. However the GPUs are split into P groups, every element must pass between
 //! groups 2(P - 1) times. This holds for algorithms that add on GPUs, and not in switches.
 
-use collsynth_model::{Rank, Topology};
+use collsynth_model::{Rank, Topology, graph};
 use itertools::Itertools;
 
 use super::Bound;
 use super::cut::{self, Crossing};
 use super::flow::Network;
-use collsynth_model::graph;
 
 /// The most link speeds at which groups are tried.
 const SPEEDS: usize = 8;
