@@ -36,6 +36,7 @@ pub struct Answered {
     pub id: PlanId,
     /// The server had this plan before it was asked.
     pub cached: bool,
+    pinned: bool,
     /// With today's times, where the plan's file has those of the engine that made it.
     pub summary: Summary,
 }
@@ -78,24 +79,27 @@ impl ServerArguments {
                 Ok(watched.is_err_and(|error| error.code() == Code::NotFound))
             })
         };
-        if let Some((shared, original)) = canonical_request(request)
+        if request.method.is_none()
+            && let Some((shared, original)) = canonical_request(request)
             && shared.key().to_string() != key
             && lacks_entry()?
         {
-            let Answered { cached, summary, .. } = self.plan(&shared, budget, &mut on_better)?;
+            let Answered { cached, pinned, summary, .. } =
+                self.plan(&shared, budget, &mut on_better)?;
             let copy = block_on(async {
                 let client = self.connect().await?;
                 Ok(retry(RESTART_TIME, || client.renumber_plan(&summary.id, &original)).await)
             });
             match copy? {
-                Ok(copy) if copy.predicted_us <= summary.predicted_us * SAME_TIME => {
+                Ok(copy) if pinned || copy.predicted_us <= summary.predicted_us * SAME_TIME => {
                     return Ok(Answered {
                         id: copy.id.parse().could_not_finish()?,
                         cached,
+                        pinned,
                         summary: copy,
                     });
                 }
-                Err(error) if !error.is_bad_request() => return Err(error.into()),
+                Err(error) if pinned || !error.is_bad_request() => return Err(error.into()),
                 _ => {}
             }
         }
@@ -132,7 +136,12 @@ impl ServerArguments {
             }
             let plan = entry.plan.ok_or(anyhow!("the plan was withdrawn")).could_not_finish()?;
             let cached = first.cached && plan.id == first.plan.id;
-            Ok(Answered { id: plan.id.parse().could_not_finish()?, cached, summary: plan })
+            Ok(Answered {
+                id: plan.id.parse().could_not_finish()?,
+                cached,
+                pinned: entry.pinned,
+                summary: plan,
+            })
         })
     }
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 use collsynth_model::PlanId;
 use collsynth_proto::{decode_plan, v1};
 use collsynth_renumber::renumbered;
-use collsynth_store::Candidate;
+use collsynth_store::{Author, Candidate};
+use collsynth_verify::verify;
 use tonic::Status;
 
 use crate::errors::{invalid, of_store};
@@ -28,10 +29,14 @@ impl Shared {
     pub async fn settle_if_copy(&self, id: PlanId, caller: i64) -> Result<(), Status> {
         if self.store.is_copy(id).await.map_err(of_store)? {
             let (_, file) = self.plan_file(&id.to_string()).await?;
-            let request =
-                self.compute(move || Ok(decode_plan(&file).map_err(invalid)?.request)).await?;
-            let entry = self.enter_resolved(&request, self.demand(Duration::ZERO, caller)).await?;
-            self.store.settle_copy(id, entry.key()).await.map_err(of_store)?;
+            let version = self.engine.pricer.version;
+            let read = self.compute(move || {
+                let plan = verify(decode_plan(&file).map_err(invalid)?).map_err(invalid)?;
+                Ok((Candidate::new(&plan, version).map_err(invalid)?, plan.into_inner().request))
+            });
+            let (copy, request) = read.await?;
+            self.enter_resolved(&request, self.demand(Duration::ZERO, caller)).await?;
+            self.store.publish(&copy, Author::Operator { pin: true }).await.map_err(of_store)?;
         }
         Ok(())
     }

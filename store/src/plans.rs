@@ -93,7 +93,7 @@ pub enum Published {
 
 impl Store {
     /// Stores a plan and points its entry to it, in one transaction, if it beats the best so far.
-    /// The entry's plans must have been repriced.
+    /// The entry's plans must have been repriced. A copy moves to the entry of its own request.
     pub async fn publish(&self, candidate: &Candidate, author: Author) -> Result<Published> {
         let Candidate { key, summary, .. } = candidate;
         let (ticket, pin) = match author {
@@ -153,13 +153,6 @@ impl Store {
     pub async fn is_copy(&self, id: PlanId) -> Result<bool> {
         let copy = sqlx::query("select from plans where id = $1 and copy_of is not null");
         Ok(copy.bind(id.0).fetch_optional(&self.pool).await?.is_some())
-    }
-
-    /// Moves a copy into the entry of its own request.
-    pub async fn settle_copy(&self, id: PlanId, key: RequestKey) -> Result<()> {
-        let settle = sqlx::query("update plans set key = $2, copy_of = null where id = $1");
-        settle.bind(id.0).bind(key.0).execute(&self.pool).await?;
-        Ok(())
     }
 
     /// Does slow work on a plan's file. `None` also if the plan has gone.

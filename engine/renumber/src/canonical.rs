@@ -8,6 +8,10 @@
 use collsynth_model::{Collective, Link, Rank, Request, SharedCap, Topology, Wiring, mix};
 use itertools::Itertools;
 
+/// Beyond, finding a canonical numbering takes longer than a plan, and the usual ones put the parts
+/// that travel together side by side.
+const MOST_GPUS_OF_A_REQUEST: usize = 32;
+
 pub struct Canonical {
     pub topology: Topology,
     /// For each of its ranks, the rank that it had.
@@ -15,10 +19,12 @@ pub struct Canonical {
 }
 
 /// The request in the canonical numbering, and for each of its ranks the rank that it had. `None`
-/// with a sketch, which names GPUs by their numbers.
+/// with a sketch, which names GPUs by their numbers, and for a large one.
 pub fn canonical_request(request: &Request) -> Option<(Request, Vec<Rank>)> {
     let (kind, gpus) = (request.collective.kind(), request.topology.gpus());
-    let collective = Collective::new(kind, gpus, 0).ok().filter(|_| request.sketch.is_none())?;
+    let collective = Collective::new(kind, gpus, 0)
+        .ok()
+        .filter(|_| request.sketch.is_none() && gpus <= MOST_GPUS_OF_A_REQUEST)?;
     let root = kind.has_root().then(|| request.collective.root());
     let Canonical { topology, original } = canonical(&request.topology, root);
     Some((Request { topology, collective, ..request.clone() }, original))

@@ -68,9 +68,12 @@ pub fn refit_for_job(
             Plan { schedule, layout: plan.layout, ..priced.map_err(SynthesisError::from)? }
         }
         (Err(_), Some(schedule)) => {
-            let compiled =
-                compile_given(&request, &target, Effort::IN_JOB, schedule, &plan.method)?;
-            compiled.ok_or(JobError::TooWide(most_blocks))?
+            match compile_given(&request, &target, Effort::IN_JOB, schedule, &plan.method) {
+                Err(SynthesisError::BeyondLimits(..)) => {
+                    return Err(JobError::TooWide(most_blocks));
+                }
+                compiled => compiled?,
+            }
         }
         (Err(misfit), None) => return Err(JobError::Fixed(misfit)),
     };

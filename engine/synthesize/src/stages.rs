@@ -15,15 +15,13 @@ use crate::search::{Effort, Ending, Found, Search, Trace};
 
 /// A plan within this factor of its bound is not searched further.
 const FINISHED: f64 = 1.01;
-/// Up to this many GPUs, the quick stage works in a canonical numbering. Beyond, finding one takes
-/// longer than the plan, and the usual numberings put the parts that travel together side by side.
-const MOST_RENUMBERED_GPUS: usize = 32;
 
 /// Refuses what none of `methods` will take, without searching.
 pub fn check(methods: &[&dyn Method], request: &Request) -> Result<(), SynthesisError> {
     if !Kind::STANDARD.contains(&request.collective.kind()) {
         return Err(SynthesisError::NeedsExactSearch(request.collective.name().into()));
     }
+    target_of(request.runtime).admit(request)?;
     if let Some(sketch) = &request.sketch {
         crate::sketch::Sketched::new(request, sketch)?;
     }
@@ -39,7 +37,7 @@ pub fn check(methods: &[&dyn Method], request: &Request) -> Result<(), Synthesis
             return Err(SynthesisError::MethodDoesNotFit(name));
         }
     }
-    Ok(target_of(request.runtime).admit(request)?)
+    Ok(())
 }
 
 /// The first plan for a request. The same request always gets the same one.
@@ -58,17 +56,14 @@ pub(crate) fn first_plan(
     target: &dyn Target,
     effort: Effort,
 ) -> Result<(Verified<Plan>, Trace), SynthesisError> {
-    let is_ours = |name: &String| METHODS.iter().any(|method| method.name() == name);
-    let (asked, effort) = match request.method.as_ref().is_none_or(is_ours) {
-        true => (request.clone(), effort),
-        false => (Request { method: None, ..request.clone() }, Effort::LEAST),
-    };
+    let named = METHODS.iter().find(|method| request.method.as_deref() == Some(method.name()));
+    let asked = Request { method: named.map(|method| method.name().into()), ..request.clone() };
+    let effort = if asked.method == request.method { effort } else { Effort::LEAST };
     check(METHODS, &asked)?;
     // A GPU has too few blocks for all the peers of a large cluster, so chunks are relayed there too.
     check_transfers(request, MOST_TRANSFERS, || Overlay::thinned(&request.topology).hops)?;
 
     let pricing = Pricing::new(request, target);
-    let beyond_limits = || SynthesisError::BeyondLimits(request.runtime, target.limits_in_words());
     let search_as = |request: &Request, is_renumbered| {
         let mut search = Search::new(Pricing::new(request, target), effort);
         search.is_renumbered = is_renumbered;
@@ -80,7 +75,7 @@ pub(crate) fn first_plan(
         Ok((search.best()?, search.trace))
     };
 
-    if request.topology.gpus() <= MOST_RENUMBERED_GPUS
+    if !named.is_some_and(|method| method.joins_parts())
         && let Some((renumbered, original)) = canonical_request(&asked)
         && let (Some(best), mut trace) = search_as(&renumbered, true)?
         && let Some(best) = numbered_back(best, &original, &pricing, effort, &mut trace)?
@@ -88,7 +83,7 @@ pub(crate) fn first_plan(
         return Ok((prove(best.into_plan(&pricing))?, trace));
     }
     let (best, trace) = search_as(&asked, false)?;
-    Ok((prove(best.ok_or_else(beyond_limits)?.into_plan(&pricing))?, trace))
+    Ok((prove(best.ok_or_else(|| beyond_limits(request, target))?.into_plan(&pricing))?, trace))
 }
 
 /// Where a message spans parts that are no neighbours in the caller's numbering, the schedule is
@@ -105,9 +100,7 @@ fn numbered_back(
         let prediction = pricing.predict(&program).map_err(TargetError::from)?;
         return Ok(Some(Found { schedule, program, prediction, ..found }));
     }
-    trace
-        .lines
-        .push("its messages span parts, so it is compiled again for the GPUs' own numbers".into());
+    trace.lines.push("its messages span parts, so it is compiled again for these numbers".into());
     let mut search = Search::new(Pricing::new(pricing.request, pricing.target), effort);
     search.add(&Given(found.method), [schedule]);
     let best = search.best()?;
@@ -148,9 +141,11 @@ pub fn plan_schedule(
 ) -> Result<Verified<Plan>, SynthesisError> {
     let target = target_of(request.runtime);
     let plan = compile_given(request, target, Effort::LEAST, schedule, method)?;
-    let plan = plan
-        .ok_or_else(|| SynthesisError::BeyondLimits(request.runtime, target.limits_in_words()))?;
     Ok(verify(plan).map_err(TargetError::from)?)
+}
+
+fn beyond_limits(request: &Request, target: &dyn Target) -> SynthesisError {
+    SynthesisError::BeyondLimits(request.runtime, target.limits_in_words())
 }
 
 pub(crate) fn compile_given(
@@ -159,14 +154,15 @@ pub(crate) fn compile_given(
     effort: Effort,
     schedule: Schedule,
     method: &str,
-) -> Result<Option<Plan>, SynthesisError> {
+) -> Result<Plan, SynthesisError> {
     if schedule.collective != request.collective {
         return Err(TargetError::OtherRequest.into());
     }
     collsynth_compile::check(&schedule, &request.topology)?;
     let mut search = Search::new(Pricing::new(request, target), effort);
     search.add(&Given(""), [schedule]);
-    Ok(search.best()?.map(|best| best.into_plan_by(method, &search.pricing)))
+    let best = search.best()?.ok_or_else(|| beyond_limits(request, target))?;
+    Ok(best.into_plan_by(method, &search.pricing))
 }
 
 /// Whether the deep stage has nothing left to gain.

@@ -50,7 +50,7 @@ pub trait Method: Sync {
     }
 
     /// Whether it sends neighbouring parts together on purpose. Otherwise that is an accident of the
-    /// numbering, on which a first plan must not depend.
+    /// numbering, on which a first plan must not depend. Asked for by name, it gets the caller's.
     fn joins_parts(&self) -> bool {
         false
     }

@@ -107,9 +107,13 @@ impl<'a> Search<'a> {
         &self.candidates
     }
 
-    /// A schedule that the runtime would not run gives way to the nearest that it would.
+    /// A schedule that lacks a route is left out. One that the runtime would not run gives way to the
+    /// nearest that it would.
     pub fn add(&mut self, method: &dyn Method, schedules: impl IntoIterator<Item = Schedule>) {
-        for schedule in schedules {
+        let topology = &self.pricing.request.topology;
+        let is_routed =
+            |it: &Schedule| it.transfers.iter().all(|it| topology.route(it.from, it.to).is_some());
+        for schedule in schedules.into_iter().filter(is_routed) {
             let runnable = match self.pricing.request.most_chunks() {
                 Some(most) if !most.is_multiple_of(schedule.chunks) => {
                     divide::cuts(&schedule, most, self.effort.transfers)
