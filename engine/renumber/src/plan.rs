@@ -38,7 +38,7 @@ pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, Renum
     plan.schedule.iter().try_for_each(|it| collsynth_compile::check(it, &plan.request.topology))?;
     let schedule = plan.schedule.as_ref().map(|schedule| permuted_schedule(schedule, new_rank));
     let topology = plan.request.topology.renumbered(new_rank);
-    let mut program = match permuted_program(&plan.program, new_rank) {
+    let program = match permuted_program(&plan.program, new_rank) {
         Some(program) => program,
         None => {
             let schedule = schedule.as_ref().ok_or(RenumberError::Fixed)?;
@@ -55,7 +55,7 @@ pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, Renum
     // A sketch names GPUs by their old numbers.
     let collective = program.collective.clone();
     let request = Request { topology, collective, sketch: None, ..plan.request };
-    target_of(request.runtime).fit(&mut program, &request)?;
+    target_of(request.runtime).accept(&program, &request)?;
     Ok(verify(reprice(Plan { request, program, schedule, ..plan })?).map_err(TargetError::from)?)
 }
 

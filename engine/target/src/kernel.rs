@@ -53,7 +53,13 @@ impl Target for Kernel {
     /// Where blocks are not scarce, one is left for copies.
     fn limits(&self) -> Limits {
         let (blocks, talking_blocks) = (self.blocks, self.blocks - usize::from(!self.in_job));
-        Limits { blocks, talking_blocks, channels: u32::MAX, steps_per_block: usize::MAX }
+        Limits {
+            blocks,
+            talking_blocks,
+            channels: u32::MAX,
+            steps_per_block: usize::MAX,
+            steps_per_rank: usize::MAX,
+        }
     }
 
     fn limits_in_words(&self) -> String {

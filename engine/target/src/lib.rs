@@ -41,6 +41,10 @@ pub trait Target: Sync {
     fn largest_message(&self, options: &Options, connections: usize) -> u64;
     /// Makes a compiled program fit, if it can, and otherwise says why it does not.
     fn fit(&self, program: &mut Program, request: &Request) -> Result<(), TargetError>;
+    /// The last word on a program that fits. It may be slow, so only a search's leaders get it.
+    fn accept(&self, _: &Program, _: &Request) -> Result<(), TargetError> {
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +55,7 @@ pub struct Limits {
     pub talking_blocks: usize,
     pub channels: u32,
     pub steps_per_block: usize,
+    pub steps_per_rank: usize,
 }
 
 pub fn target_of(runtime: Runtime) -> &'static dyn Target {

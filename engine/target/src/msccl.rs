@@ -29,7 +29,13 @@ impl Target for Msccl {
 
     fn limits(&self) -> Limits {
         let Dialect { channels, steps_per_block, .. } = Dialect::of(self.0);
-        Limits { blocks: MOST_BLOCKS, talking_blocks: MOST_BLOCKS - 1, channels, steps_per_block }
+        Limits {
+            blocks: MOST_BLOCKS,
+            talking_blocks: MOST_BLOCKS - 1,
+            channels,
+            steps_per_block,
+            steps_per_rank: MOST_ELEMENTS,
+        }
     }
 
     fn limits_in_words(&self) -> String {
@@ -67,16 +73,19 @@ impl Target for Msccl {
         if options.paired { 0 } else { LARGEST_MESSAGE }
     }
 
-    fn fit(&self, program: &mut Program, request: &Request) -> Result<(), TargetError> {
-        let (runtime, chunks) = (self.0, program.chunks);
-        // Counting is much quicker than the loader's checks.
+    fn fit(&self, program: &mut Program, _: &Request) -> Result<(), TargetError> {
         let steps = |rank: &RankProgram| rank.blocks.iter().map(|b| b.steps.len()).sum::<usize>();
         if program.ranks.iter().any(|rank| steps(rank) > MOST_ELEMENTS)
-            || program.most_steps_in_a_block() > Dialect::of(runtime).steps_per_block
+            || program.most_steps_in_a_block() > Dialect::of(self.0).steps_per_block
         {
             return Err(TargetError::BeyondLimits(self.limits_in_words()));
         }
-        check_loads(&verify(&*program)?, runtime, request.size)?;
+        Ok(())
+    }
+
+    fn accept(&self, program: &Program, request: &Request) -> Result<(), TargetError> {
+        let (runtime, chunks) = (self.0, program.chunks);
+        check_loads(&verify(program)?, runtime, request.size)?;
         let count = request.collective.floats_in_a_part(request.size);
         let divides = request.runs(program);
         divides.then_some(()).ok_or(TargetError::Indivisible { runtime, chunks, count })

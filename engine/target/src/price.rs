@@ -110,12 +110,12 @@ pub fn reprice(plan: Plan) -> Result<Plan, TargetError> {
 /// Verifies and prices a program that was made elsewhere, as a plan that the cache may hold.
 pub fn adopt(
     request: &Request,
-    mut program: Program,
+    program: Program,
     method: &str,
 ) -> Result<Verified<Plan>, TargetError> {
     verify(&program)?;
     let target = target_of(request.runtime);
-    target.fit(&mut program, request)?;
+    target.accept(&program, request)?;
     prove(Pricing::new(request, target).price(program, method)?)
 }
 

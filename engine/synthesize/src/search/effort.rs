@@ -19,6 +19,8 @@ pub struct Effort {
     pub programs: usize,
     /// A search goes on while it could still save this share of the time.
     pub gap: f64,
+    /// A trial that promises this many times the leader's cost is not made.
+    pub hopeless: f64,
     pub seed: u64,
     pub deadline: Option<Instant>,
 }
@@ -33,6 +35,7 @@ impl Effort {
         steps: 100_000,
         programs: 4,
         gap: 0.018,
+        hopeless: 1.4,
         seed: 0,
         deadline: None,
     };
@@ -55,6 +58,7 @@ impl Effort {
             steps: 8_000_000,
             programs: 40,
             gap: 0.008,
+            hopeless: 2.5,
             seed: 1,
             deadline: Some(deadline),
         }

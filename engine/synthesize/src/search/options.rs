@@ -12,7 +12,7 @@ use super::candidate::Candidate;
 use crate::divide;
 
 /// The kinds of [`neighbours`].
-pub const CHANGES: usize = 15;
+pub const CHANGES: usize = 17;
 /// About evenly spaced in ratio, with the counts that divide a GPU's blocks among few peers.
 const PHASES: [u32; 9] = [1, 2, 3, 4, 5, 6, 8, 12, 16];
 const LANES: [u32; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 48];
@@ -20,6 +20,9 @@ const LANES: [u32; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 48];
 const MOST_SPLIT_TRANSFERS: usize = 400_000;
 /// Blocks that are nearly as slow as the links leave them idle whenever they wait.
 const BLOCK_HEADROOM: f64 = 1.15;
+/// Against the simulator, the formula is too kind to many small pieces, which are also the most work
+/// to try. So the time above the links' grows with this power of their number.
+const PIECE_EXPONENT: f64 = 0.05;
 /// With one tile, only messages pipeline. So one holds its block for at most this many steps' time.
 const LONGEST_MESSAGE_STEPS: f64 = 5.0;
 
@@ -78,6 +81,9 @@ pub fn neighbours(
         Some(Options { max_count: longest / 2, ..from }),
         Some(Options { split: split * 2, ..from }),
         LANES.into_iter().find(|&more| more > lanes).map(with_lanes),
+        // Small splits often lose what a fine one gains.
+        Some(Options { split: split * 8, max_count: 1, ..from }),
+        Some(with_lanes(lanes * 2)),
         Some(Options { paired: !paired, ..from }),
         Some(Options { phases: phases + 1, ..from }),
         Some(Options { phases: phases - 1, ..from }),
@@ -224,7 +230,12 @@ impl<'a> Phased<'a> {
                 options.max_count = short;
             }
             let all_blocks = blocks + copy_blocks as usize;
-            (steps(options.max_count) <= most_steps)
+            let pieces = self.candidate.schedule.transfers.len() * split as usize;
+            let rank_steps = 2 * pieces
+                / options.max_count.min(split) as usize
+                / self.candidate.schedule.collective.ranks();
+            (steps(options.max_count) <= most_steps
+                && rank_steps <= self.pricing.target.limits().steps_per_rank)
                 .then(|| (options, self.guess_us(&options, all_blocks)))
         })
     }
@@ -234,7 +245,10 @@ impl<'a> Phased<'a> {
         let &Options { split, lanes, protocol, paired, .. } = options;
         let (Self { pipeline, candidate, .. }, (costs, flights_us)) = (self, self.costs(protocol));
         let (chunk_bytes, step_us) = (self.chunk_bytes(split), costs.step_us());
-        let tiles = (chunk_bytes / f64::from(options.tile_bytes)).ceil();
+        let cuts_messages = self.pricing.target.costs().cuts_messages;
+        let tile_bytes =
+            if cuts_messages { protocol.nccl_message_bytes() } else { options.tile_bytes };
+        let tiles = (chunk_bytes / f64::from(tile_bytes)).ceil();
         let (moving_us, copying_us) =
             (chunk_bytes / costs.block_rate(), chunk_bytes / costs.copy_rate());
         let per_lane = |chunks: u32, lanes: u32| f64::from((chunks * split).div_ceil(lanes));
@@ -276,6 +290,9 @@ impl<'a> Phased<'a> {
             let block_us = (ends * work_us(phase.most_chunks) + shared_blocks_us).max(window_us);
             period_us = period_us.max(BLOCK_HEADROOM * block_us).max(stall_us);
         }
-        costs.launch_us(blocks) + period_us + (one_tile_us - period_us / tiles).max(0.0)
+        let pieces = f64::from(split * candidate.schedule.chunks);
+        let slack =
+            (period_us + (one_tile_us - period_us / tiles).max(0.0) - candidate.link_us).max(0.0);
+        costs.launch_us(blocks) + candidate.link_us + slack * pieces.powf(PIECE_EXPONENT)
     }
 }

@@ -1,10 +1,10 @@
 //! Tries programs, the most promising first, until the work is spent or none could gain.
 //!
 //! A trial is a candidate with a way to compile it. What it promises is its guess, corrected by how
-//! far earlier guesses were off. A trial that is its candidate's best so far adds its neighbours.
+//! far earlier guesses were off. A trial that is the best of its line so far adds its neighbours.
 
 use collsynth_compile::{Options, compile};
-use collsynth_model::{Program, Score, Standing};
+use collsynth_model::{Program, Protocol, Score, Standing};
 use collsynth_simulate::{Prediction, replayed_tiles};
 use collsynth_target::{Pricing, TargetError};
 use itertools::Itertools;
@@ -18,12 +18,13 @@ const STEPS_PER_TRANSFER: usize = 4;
 /// However large a request is, its further programs get no more work than this: some two seconds.
 /// A search in which nothing has fitted yet gives up here too.
 const MOST_STEPS: usize = 6_000_000;
-/// A trial that promises this many times the leader's cost is not made. Tuning seldom takes off more.
-const HOPELESS: f64 = 1.25;
-/// About how far a guess is off. So what is untried goes before more of the same, within this factor.
+/// About how far a guess is off. Each trial makes more of the same this much less promising.
 const DOUBT: f64 = 1.1;
-/// Each failure makes a change this much less promising, so that three make it hopeless.
-const DISCOURAGEMENT: f64 = 1.04;
+/// The formula can be far off for a whole style, so the first trial of each promises this much less.
+const CURIOSITY: f64 = 0.7;
+
+/// Pairing and protocol. Programs of different styles behave too differently to learn from each other.
+type Style = (bool, Protocol);
 
 #[derive(Clone, Copy)]
 struct Trial {
@@ -33,6 +34,8 @@ struct Trial {
     guess_us: f64,
     /// For a neighbour, which change made it.
     change: Option<usize>,
+    /// That of the first trial of its line.
+    style: Style,
 }
 
 pub struct Trials<'a> {
@@ -77,12 +80,18 @@ impl<'a> Trials<'a> {
             };
             if let Some((candidate, _)) = unopened.pop_if(is_due) {
                 let first = first_options(self.pricing, &self.candidates[candidate], effort.gap);
-                let trial =
-                    |(options, guess_us)| Trial { candidate, options, guess_us, change: None };
+                let trial = |(options, guess_us): (Options, f64)| Trial {
+                    candidate,
+                    options,
+                    guess_us,
+                    change: None,
+                    style: (options.paired, options.protocol),
+                };
                 self.waiting.extend(first.into_iter().map(trial));
                 continue;
             }
-            let Some((next, _)) = next.filter(|&(_, us)| !has_lead || us <= lead_us * HOPELESS)
+            let Some((next, _)) =
+                next.filter(|&(_, us)| !has_lead || us <= lead_us * effort.hopeless)
             else {
                 break;
             };
@@ -134,12 +143,14 @@ impl<'a> Trials<'a> {
     /// method's guess was too low says nothing about its own.
     fn promise_us(&self, trial: &Trial) -> f64 {
         if let Some(change) = trial.change {
-            let doubt = DOUBT * DISCOURAGEMENT.powi(self.failures[change]);
+            let doubt = DOUBT.powi(self.failures[change]);
             return self.cost_us(trial.candidate, trial.guess_us * doubt);
         }
-        let style = |trial: &Trial| (trial.options.paired, trial.options.protocol, trial.change);
+        let alike =
+            self.tried.iter().filter(|(old, _)| old.style == trial.style && old.change.is_none());
+        let is_new = !self.tried.is_empty() && alike.clone().next().is_none();
         let (mut own, mut doubt, mut others) = (None, 1.0, None);
-        for (old, outcome) in self.tried.iter().filter(|(old, _)| style(old) == style(trial)) {
+        for (old, outcome) in alike {
             let Some(error) = outcome.map(|(time_us, _)| time_us / old.guess_us) else { continue };
             let is_kin =
                 self.candidates[old.candidate].method == self.candidates[trial.candidate].method;
@@ -149,7 +160,10 @@ impl<'a> Trials<'a> {
                 others = Some(error.min(others.unwrap_or(error)));
             }
         }
-        self.cost_us(trial.candidate, trial.guess_us * own.or(others).unwrap_or(1.0) * doubt)
+        self.cost_us(
+            trial.candidate,
+            trial.guess_us * own.or(others).unwrap_or(if is_new { CURIOSITY } else { 1.0 }) * doubt,
+        )
     }
 
     /// The leader's program serves for a trial that differs from it only in the tile.
@@ -183,8 +197,7 @@ impl<'a> Trials<'a> {
 
     /// Returns a line for the trace.
     fn run(&mut self, trial: Trial) -> Result<String, SynthesisError> {
-        let (Pricing { request, target, .. }, candidate) =
-            (self.pricing, &self.candidates[trial.candidate]);
+        let (request, candidate) = (self.pricing.request, &self.candidates[trial.candidate]);
         let (chunks, steps) = (candidate.schedule.chunks, candidate.traffic.steps());
         let line =
             format!("{}, chunks {chunks}, steps {steps}, {}", candidate.method, trial.options);
@@ -192,21 +205,14 @@ impl<'a> Trials<'a> {
             Some(program) => Program { tile_bytes: trial.options.tile_bytes, ..program.clone() },
             None => compile(&candidate.schedule, &request.topology, &trial.options)?,
         };
-        let fits = match program.most_blocks_on_a_rank() > target.limits().blocks {
-            true => Err(TargetError::BeyondLimits(target.limits_in_words())),
-            false => target.fit(&mut program, request),
+        let (prediction, score) = match self.price(&mut program, candidate.method) {
+            Err(misfit) if misfit.is_refusal() => {
+                self.tried.push((trial, None));
+                return Ok(format!("{line}: {misfit}"));
+            }
+            priced => priced?,
         };
-        if let Err(misfit) = fits {
-            self.tried.push((trial, None));
-            return if misfit.is_refusal() {
-                Ok(format!("{line}: {misfit}"))
-            } else {
-                Err(misfit.into())
-            };
-        }
-        let prediction = self.pricing.predict(&program).map_err(TargetError::from)?;
-        let (time_us, score) =
-            (prediction.time_us, self.pricing.score(&program, candidate.method, &prediction));
+        let time_us = prediction.time_us;
         self.learn(trial, &program, time_us, score);
         let remark = match score < self.leading_score() {
             _ if score.standing() == Standing::Bulky => ", with too much scratch",
@@ -219,8 +225,27 @@ impl<'a> Trials<'a> {
         Ok(format!("{line}: {time_us:.1} us{remark}"))
     }
 
+    fn price(
+        &self,
+        program: &mut Program,
+        method: &str,
+    ) -> Result<(Prediction, Score), TargetError> {
+        let Pricing { request, target, .. } = self.pricing;
+        if program.most_blocks_on_a_rank() > target.limits().blocks {
+            return Err(TargetError::BeyondLimits(target.limits_in_words()));
+        }
+        target.fit(program, request)?;
+        let prediction = self.pricing.predict(program)?;
+        let score = self.pricing.score(program, method, &prediction);
+        if score < self.leading_score() {
+            target.accept(program, request)?;
+        }
+        Ok((prediction, score))
+    }
+
     fn learn(&mut self, trial: Trial, program: &Program, time_us: f64, score: Score) {
-        let is_sibling = |other: &Trial| other.candidate == trial.candidate;
+        let is_sibling =
+            |other: &Trial| (other.candidate, other.style) == (trial.candidate, trial.style);
         let siblings = self.tried.iter().filter(|(old, _)| is_sibling(old));
         let gains = siblings.filter_map(|&(_, outcome)| outcome).all(|(_, old)| score < old);
         self.tried.push((trial, Some((time_us, score))));
@@ -229,7 +254,7 @@ impl<'a> Trials<'a> {
         }
         if score.standing() != Standing::Regular {
             // Other options would not change that.
-            self.waiting.retain(|other| !is_sibling(other));
+            self.waiting.retain(|other| other.candidate != trial.candidate);
         } else if gains {
             let steps = program.blocks().flat_map(|(_, block)| &block.steps);
             let longest = steps.filter(|step| step.op.sends()).map(|step| step.count).max();
