@@ -57,9 +57,8 @@ pub fn emit(
         }
         let share = placed.copies.len().div_ceil(copiers.len()).max(1);
         for (copier, copies) in copiers.zip(placed.copies.chunks(share)) {
-            merged_copies(copies, options, outline.chunks)
-                .into_iter()
-                .for_each(|copy| writer.append(copier, copy));
+            let merged = merged_copies(copies, options, outline.chunks);
+            merged.into_iter().for_each(|copy| writer.append(copier, copy));
         }
         let blocks = writer.finish(outline.length(rank, Buffer::Output) as u32);
         let blocks = with_fewer_waits(blocks);
@@ -116,9 +115,8 @@ fn assign_blocks(ends: FxHashSet<End>, paired: bool) -> (Vec<Block>, FxHashMap<E
                 && !ends.contains(&opposite(*other))
         };
         let same_peer = unassigned.get(&opposite(end));
-        let partner = paired
-            .then(|| same_peer.copied().or_else(|| unassigned.iter().copied().find(lone)))
-            .flatten();
+        let any_lone = || unassigned.iter().copied().find(lone);
+        let partner = if paired { same_peer.copied().or_else(any_lone) } else { None };
         let mut block = Block { channel: end.channel, ..Block::default() };
         for end in std::iter::once(end).chain(partner) {
             unassigned.remove(&end);

@@ -55,12 +55,10 @@ impl Traffic {
         let mut loads = FxHashMap::<_, f64>::default();
         for step in batches.chunk_by(|a, b| a.step == b.step) {
             let start = steps.last().map_or(0, |before| before.batches.end);
-            let mut load = StepLoad {
-                batches: start..start + step.len(),
-                duration: 0.0,
-                slowest_route: (LinkKind::Nvlink, 0.0),
-                queued_sums: queued_sums.get(&step[0].step).copied().unwrap_or(0),
-            };
+            let batches = start..start + step.len();
+            let slowest_route = (LinkKind::Nvlink, 0.0);
+            let queued_sums = queued_sums.get(&step[0].step).copied().unwrap_or(0);
+            let mut load = StepLoad { batches, duration: 0.0, slowest_route, queued_sums };
             for (batch, route) in
                 step.iter().filter_map(|batch| Some((batch, topology.route(batch.from, batch.to)?)))
             {

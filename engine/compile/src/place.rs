@@ -131,14 +131,10 @@ impl<'a> Holder<'a> {
     fn new(schedule: &'a Schedule, rank: Rank, in_place: bool) -> Self {
         let Schedule { collective, chunks, .. } = schedule;
         let wanted = |part| Some((collective.output_address(rank, part)?, part));
-        let mut holder = Self {
-            schedule,
-            rank,
-            memory: Memory::of(collective, *chunks, in_place, rank),
-            values: Vec::new(),
-            latest: FxHashMap::default(),
-            output_parts: (0..collective.output_parts()).filter_map(wanted).collect(),
-        };
+        let memory = Memory::of(collective, *chunks, in_place, rank);
+        let output_parts = (0..collective.output_parts()).filter_map(wanted).collect();
+        let (values, latest) = (Vec::new(), FxHashMap::default());
+        let mut holder = Self { schedule, rank, memory, values, latest, output_parts };
         for part in 0..collective.input_parts() {
             let Some(address) = collective.input_address(rank, part) else { continue };
             for piece in 0..*chunks {
@@ -257,9 +253,8 @@ impl<'a> Holder<'a> {
     /// The value's place in the output, or the scratch slot that it is added to, if either is free.
     fn natural_slot(&self, value: usize, step: u32, occupants: &[Option<usize>]) -> Option<Slot> {
         let Value { chunk, operand, .. } = self.values[value];
-        let accumulator = operand
-            .map(|operand| self.values[operand].slot)
-            .filter(|slot| slot.buffer == Buffer::Scratch);
+        let operand_slot = operand.map(|operand| self.values[operand].slot);
+        let accumulator = operand_slot.filter(|slot| slot.buffer == Buffer::Scratch);
         let free = |&slot: &Slot| match occupants[self.memory.locate(slot)] {
             None => true,
             Some(old) if Some(old) == operand => self.values[old].sent_by <= step,

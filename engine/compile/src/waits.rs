@@ -30,14 +30,9 @@ impl Writer {
     pub fn new(blocks: Vec<Block>, memory: Memory, scratch_chunks: u32) -> Self {
         let end = memory.locate(Slot { buffer: Buffer::Scratch, index: scratch_chunks });
         let count = blocks.len();
-        Self {
-            blocks,
-            memory,
-            histories: vec![History::default(); end],
-            finished: vec![Vec::new(); count],
-            used: vec![Vec::new(); count],
-            waits: Vec::new(),
-        }
+        let histories = vec![History::default(); end];
+        let (finished, used) = (vec![Vec::new(); count], vec![Vec::new(); count]);
+        Self { blocks, memory, histories, finished, used, waits: Vec::new() }
     }
 
     pub fn append(&mut self, block: usize, step: Step) {

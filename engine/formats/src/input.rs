@@ -19,10 +19,8 @@ pub fn read_bytes(path: impl AsRef<Path>, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.take(limit + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {
-        return Err(io::Error::other(format!(
-            "it is larger than {}, the limit",
-            format_size(limit)
-        )));
+        let message = format!("it is larger than {}, the limit", format_size(limit));
+        return Err(io::Error::other(message));
     }
     Ok(bytes)
 }

@@ -55,13 +55,9 @@ pub fn read_sketch(text: &str) -> Result<Sketch> {
     let start = text.find('{').ok_or_else(|| Error::new("this is not a sketch, which is JSON"))?;
     let file: File = serde_json::from_str(&input::without_surroundings(&text, start, "}"))?;
     let (switches, policy) = inside(file.intranode_sketch)?;
-    let mut sketch = Sketch {
-        switches,
-        policy,
-        symmetries: file.symmetry_offsets,
-        chunks: file.hyperparameters.map_or(1, |given| given.input_chunkup),
-        ..Sketch::open(file.nnodes)
-    };
+    let symmetries = file.symmetry_offsets;
+    let chunks = file.hyperparameters.map_or(1, |given| given.input_chunkup);
+    let mut sketch = Sketch { switches, policy, symmetries, chunks, ..Sketch::open(file.nnodes) };
     match file.internode_sketch {
         None if file.nnodes > 1 => bail!("several nodes need an `internode_sketch`"),
         None => {}

@@ -142,9 +142,8 @@ fn remove_links(
         if node == node_of(b) {
             let (x, y) = (a - first_gpus[node], b - first_gpus[node]);
             let wiring = &mut nodes[node].wiring;
-            let removed = wiring
-                .links
-                .extract_if(.., |link| [(x, y), (y, x)].contains(&(link.from, link.to)));
+            let is_named = |link: &mut Link| [(x, y), (y, x)].contains(&(link.from, link.to));
+            let removed = wiring.links.extract_if(.., is_named);
             if removed.count() > 0 {
                 continue;
             }
@@ -194,9 +193,8 @@ fn pick_gpus(node: &mut Machine, picked: Option<&Vec<usize>>) -> Result<Vec<usiz
         && picked.len() > 1
     {
         let bridges = node.wiring.links.iter().filter(|link| link.kind == LinkKind::Nvlink);
-        for bridge in
-            bridges.filter(|link| picked.contains(&link.from) && !picked.contains(&link.to))
-        {
+        let is_cut = |link: &&Link| picked.contains(&link.from) && !picked.contains(&link.to);
+        for bridge in bridges.filter(is_cut) {
             node.warnings.push(format!(
                 "GPU {} is picked without GPU {}, its only NVLink peer, so all its transfers take \
                  PCIe. Pick whole pairs; only a job on one pair stays on NVLink.",
@@ -217,13 +215,11 @@ fn warn_of_lone_links(cluster: &mut Machine, gpu_numbers: &[usize]) {
     // Where most GPUs have one link, as in a star, that is the shape and no accident.
     for link in lone.iter().filter(|_| 2 * lone.len() <= gpus) {
         let (gpu, peer) = (gpu_numbers[link.to], gpu_numbers[link.from]);
+        let (rank, bandwidth) = (link.to, link.bandwidth);
+        let (low, high) = (gpu.min(peer), gpu.max(peer));
         cluster.warnings.push(format!(
-            "GPU {gpu} (rank {}) has only link {}-{} left, which limits all that it sends and \
-             receives to {} GB/s.",
-            link.to,
-            gpu.min(peer),
-            gpu.max(peer),
-            link.bandwidth
+            "GPU {gpu} (rank {rank}) has only link {low}-{high} left, which limits all that it \
+             sends and receives to {bandwidth} GB/s."
         ));
     }
 }
@@ -241,16 +237,13 @@ fn concatenate(nodes: &[Machine]) -> (Machine, Vec<Vec<Port>>) {
         ));
     }
     if nodes.iter().any(|node| node.wiring.calibration != calibration) {
-        cluster
-            .warnings
-            .push("The nodes are calibrated differently; all are priced as the first.".into());
+        let warning = "The nodes are calibrated differently; all are priced as the first.";
+        cluster.warnings.push(warning.into());
     }
     for (number, node) in nodes.iter().enumerate() {
         let own = node.wiring.node_of_gpu.iter();
-        cluster
-            .wiring
-            .node_of_gpu
-            .extend(own.map(|&own| if nodes.len() > 1 { number } else { own }));
+        let node_numbers = own.map(|&own| if nodes.len() > 1 { number } else { own });
+        cluster.wiring.node_of_gpu.extend(node_numbers);
     }
     let mut first_gpu = 0;
     let mut ports = Vec::new();

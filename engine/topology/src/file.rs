@@ -12,12 +12,9 @@ use super::{Options, SlurmNetwork, json, taccl};
 
 pub(super) fn machine(text: &str, options: &Options) -> Result<Machine> {
     let text = &*plain(text)?;
-    let json_start = if text.trim_start().starts_with('{') {
-        Some(0)
-    } else {
-        text.find("\n{")
-            .filter(|_| text.contains("\"links\"") || text.contains("\"gpus_per_node\""))
-    };
+    let is_only_json = text.trim_start().starts_with('{');
+    let has_keys = |_: &usize| text.contains("\"links\"") || text.contains("\"gpus_per_node\"");
+    let json_start = if is_only_json { Some(0) } else { text.find("\n{").filter(has_keys) };
     if let Some(start) = json_start {
         from_json(&without_surroundings(text, start, "}"), options)
     } else if nccl_xml::is_nccl_xml(text) {
@@ -57,10 +54,8 @@ fn from_msccl(value: &Value, options: &Options) -> Result<Machine> {
     let mut machine = Machine::new(Origin::Counted, read_msccl(value, unit)?.wiring().clone());
     machine.link_unit = Some(unit);
     if options.link_bandwidth.is_none() {
-        machine.assume(
-            None,
-            format!("One unit of a link is {unit} GB/s; --link-bandwidth changes that."),
-        );
+        let said = format!("One unit of a link is {unit} GB/s; --link-bandwidth changes that.");
+        machine.assume(None, said);
     }
     Ok(machine)
 }

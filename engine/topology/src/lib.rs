@@ -97,15 +97,13 @@ pub fn load_network(name_or_path: &str) -> Result<Network> {
     match &*name_or_path.to_lowercase() {
         "flat" => Ok(Network::Flat),
         "rails" | "rail" => Ok(Network::Rails),
-        _ => read_text(name_or_path)
-            .map_err(|error| {
-                Error::new(format!(
-                    "not `flat`, `rails` or a readable Slurm topology.conf: {error}"
-                ))
-            })
-            .and_then(|text| SlurmNetwork::parse(&text))
-            .map(Network::Slurm)
-            .map_err(|error| error.in_file(name_or_path)),
+        _ => {
+            let expected = "`flat`, `rails` or a readable Slurm topology.conf";
+            let unreadable = |error| Error::new(format!("not {expected}: {error}"));
+            let text = read_text(name_or_path).map_err(unreadable);
+            let network = text.and_then(|text| SlurmNetwork::parse(&text));
+            network.map(Network::Slurm).map_err(|error| error.in_file(name_or_path))
+        }
     }
 }
 
@@ -135,15 +133,12 @@ fn finish(machines: Vec<Machine>, options: &Options) -> Result<Loaded> {
     let any = |origin| machines.iter().any(|machine| machine.origin == origin);
     let copied = loaded.topology.nodes() > machines[0].nodes();
     let has_pcie = loaded.topology.wiring().links.iter().any(|link| link.kind == LinkKind::Pcie);
+    let counts_links = any(Origin::Probed) || any(Origin::Counted);
     let flags = [
         ("--gpu-model", options.gpu_model.is_some(), any(Origin::Probed)),
         ("--nvlink", options.nvlink.is_some(), any(Origin::Probed)),
         ("--pcie-bandwidth", options.pcie_bandwidth.is_some(), any(Origin::Probed) && has_pcie),
-        (
-            "--link-bandwidth",
-            options.link_bandwidth.is_some(),
-            any(Origin::Probed) || any(Origin::Counted),
-        ),
+        ("--link-bandwidth", options.link_bandwidth.is_some(), counts_links),
         ("--cost-chunk", options.cost_chunk.is_some(), any(Origin::Priced)),
         ("--cost-scale", options.cost_scale.is_some(), any(Origin::Priced)),
         ("--nic-bandwidth", options.nic_bandwidth.is_some(), copied),

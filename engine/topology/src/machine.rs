@@ -171,11 +171,9 @@ pub(super) fn copy_links(
     rename: impl Fn(Vertex) -> Option<Vertex>,
 ) {
     let links = source.links.iter();
-    target.links.extend(
-        links.filter_map(|link| {
-            Some(Link { from: rename(link.from)?, to: rename(link.to)?, ..*link })
-        }),
-    );
+    let renamed =
+        |link: &Link| Some(Link { from: rename(link.from)?, to: rename(link.to)?, ..*link });
+    target.links.extend(links.filter_map(renamed));
     let barred = source.barred.iter();
     target.barred.extend(barred.filter_map(|&(from, to)| rename(from).zip(rename(to))));
     let ranks = |ranks: &[Vertex]| ranks.iter().filter_map(|&rank| rename(rank)).collect();
@@ -184,9 +182,8 @@ pub(super) fn copy_links(
         destinations: ranks(&cap.destinations),
         bandwidth: cap.bandwidth,
     });
-    target
-        .shared_caps
-        .extend(caps.filter(|cap| !cap.sources.is_empty() && !cap.destinations.is_empty()));
+    let in_use = caps.filter(|cap| !cap.sources.is_empty() && !cap.destinations.is_empty());
+    target.shared_caps.extend(in_use);
 }
 
 /// Such as "GPU 3" or "GPUs 0, 1, 4".

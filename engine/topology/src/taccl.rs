@@ -70,16 +70,12 @@ fn unit(file: &File, options: &Options, machine: &mut Machine) -> (u64, f64) {
     let scale = options.cost_scale.unwrap_or(guessed);
     if options.cost_chunk.is_none() {
         let size = format_size(chunk);
-        machine.assume(
-            None,
-            format!("The costs are for a chunk of {size}; --cost-chunk changes that."),
-        );
+        let said = format!("The costs are for a chunk of {size}; --cost-chunk changes that.");
+        machine.assume(None, said);
     }
     if options.cost_scale.is_none() {
-        machine.assume(
-            None,
-            format!("A cost of {scale} is one microsecond; --cost-scale changes that."),
-        );
+        let said = format!("A cost of {scale} is one microsecond; --cost-scale changes that.");
+        machine.assume(None, said);
     }
     (chunk, scale)
 }

@@ -39,15 +39,11 @@ struct Run<'a> {
 /// All steps, in an order in which they can finish.
 pub fn find_order(graph: &Graph, depth: usize, messages: Messages) -> Result<Vec<StepId>, Fault> {
     let start = Progress { steps: 0, moved: 0, in_flight: 0, wait: None, next_waiter: NONE };
-    let mut run = Run {
-        graph,
-        depth,
-        messages,
-        blocks: vec![start; graph.blocks.len()],
-        first_waiter: vec![NONE; graph.steps()],
-        ready: (0..graph.blocks.len() as BlockId).collect(),
-        order: Vec::with_capacity(graph.steps()),
-    };
+    let blocks = vec![start; graph.blocks.len()];
+    let first_waiter = vec![NONE; graph.steps()];
+    let ready = (0..graph.blocks.len() as BlockId).collect();
+    let order = Vec::with_capacity(graph.steps());
+    let mut run = Run { graph, depth, messages, blocks, first_waiter, ready, order };
     while let Some(block) = run.ready.pop_front() {
         run.blocks[block as usize].wait = run.advance(block as usize).err();
     }

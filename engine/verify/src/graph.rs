@@ -126,12 +126,9 @@ impl<'a> Graph<'a> {
                 return Err(Fault::NeverReceived { place: self.place(send), to: to.rank });
             };
             if sending.count != receiving.count {
-                return Err(Fault::CountsDiffer {
-                    sender: self.place(send),
-                    sent: sending.count,
-                    receiver: self.place(receive),
-                    received: receiving.count,
-                });
+                let (sender, receiver) = (self.place(send), self.place(receive));
+                let (sent, received) = (sending.count, receiving.count);
+                return Err(Fault::CountsDiffer { sender, sent, receiver, received });
             }
             self.sent_by[receive as usize] = send;
         }

@@ -35,11 +35,9 @@ impl Memory {
                 true => (input_part * chunks, output_part * chunks),
                 false => (0, input),
             };
-            Memory {
-                input: input_at..input_at + input,
-                output: output_at..output_at + output,
-                scratch: shared..shared + program.ranks[rank].scratch_chunks as usize,
-            }
+            let scratch = shared..shared + program.ranks[rank].scratch_chunks as usize;
+            let (input, output) = (input_at..input_at + input, output_at..output_at + output);
+            Memory { input, output, scratch }
         };
         Ok((0..program.ranks.len()).map(memory).collect())
     }

@@ -87,12 +87,9 @@ fn links(operations: &[Operation]) -> Result<FxHashMap<(BlockId, Direction), Lin
         {
             let link = *links.entry((block, direction)).or_insert(Link { other, first_use: index });
             if link.other != other {
-                let reason = format!(
-                    "{} {direction} {} and {}, but a block has one connection each way",
-                    name(block),
-                    name(link.other),
-                    name(other)
-                );
+                let [block, first, second] = [block, link.other, other].map(name);
+                let ends = format!("{block} {direction} {first} and {second}");
+                let reason = format!("{ends}, but a block has one connection each way");
                 return Err(Conflict { earlier: link.first_use, later: index, reason });
             }
         }

@@ -15,9 +15,8 @@ pub fn replicate(trace: &mut Trace, instances: u32) {
         return;
     }
     let spans_parts = trace.operations.iter().any(|operation| {
-        [operation.from, operation.to]
-            .iter()
-            .any(|end| trace.spans_parts(end.slot, operation.count))
+        let spans = |slot| trace.spans_parts(slot, operation.count);
+        spans(operation.from.slot) || spans(operation.to.slot)
     });
     let transfers = trace.operations.iter().filter(|operation| !operation.is_local());
     let channels = transfers.filter_map(|operation| operation.channel).max().unwrap_or(0) + 1;
@@ -37,11 +36,8 @@ pub fn replicate(trace: &mut Trace, instances: u32) {
         let channel = operation.channel.map(|channel| channel + instance * channels);
         Operation { from: end(operation.from), to: end(operation.to), channel, ..*operation }
     };
-    let operations = trace
-        .operations
-        .iter()
-        .flat_map(|operation| (0..instances).map(move |instance| instance_of(operation, instance)));
-    trace.operations = operations.collect();
+    let copies = |operation| (0..instances).map(move |instance| instance_of(operation, instance));
+    trace.operations = trace.operations.iter().flat_map(copies).collect();
     trace.chunks *= instances;
     trace.scratch_chunks.iter_mut().for_each(|chunks| *chunks *= instances);
 }

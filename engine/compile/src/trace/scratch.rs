@@ -23,9 +23,8 @@ struct Stretch {
 
 impl Stretch {
     fn ends_before(&self, other: &Stretch, clocks: &Clocks) -> bool {
-        self.uses
-            .values()
-            .all(|&(_, last)| other.uses.values().all(|&(first, _)| clocks.precedes(last, first)))
+        let is_before = |last| other.uses.values().all(|&(first, _)| clocks.precedes(last, first));
+        self.uses.values().all(|&(_, last)| is_before(last))
     }
 }
 

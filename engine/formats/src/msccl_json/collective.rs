@@ -85,10 +85,8 @@ fn chunks_of(collective: &Collective) -> Vec<Chunk> {
             receivers.entry((other_address(collective, address), origin)).or_default().push(rank);
         }
     }
-    receivers
-        .into_iter()
-        .map(|((addr, origin), post)| Chunk { addr, pre: vec![origin], post })
-        .collect()
+    let chunk = |((addr, origin), post)| Chunk { addr, pre: vec![origin], post };
+    receivers.into_iter().map(chunk).collect()
 }
 
 /// The `collective` object, and its name.
@@ -139,9 +137,8 @@ impl File {
             return Err(collsynth_model::CollectiveError::Ranks(ranks).into());
         }
         if !self.triggers.is_empty() {
-            return invalid(
-                "the collective has `triggers`, which collsynth does not support".into(),
-            );
+            let message = "the collective has `triggers`, which collsynth does not support";
+            return invalid(message.into());
         }
         if self.chunks.iter().all(|chunk| chunk.post.is_empty()) {
             return invalid("the collective has no chunk that any rank must get".into());
@@ -151,16 +148,14 @@ impl File {
                 set.sort_unstable();
                 set.dedup();
                 if let Some(rank) = set.last().filter(|&&rank| rank >= ranks) {
-                    return invalid(format!(
-                        "chunk {index} names rank {rank}, but there are {ranks} ranks"
-                    ));
+                    let fault = format!("names rank {rank}, but there are {ranks} ranks");
+                    return invalid(format!("chunk {index} {fault}"));
                 }
             }
             if pre.len() != 1 {
                 let count = pre.len();
-                return invalid(format!(
-                    "chunk {index} starts on {count} ranks; it must start on exactly one"
-                ));
+                let fault = format!("starts on {count} ranks; it must start on exactly one");
+                return invalid(format!("chunk {index} {fault}"));
             }
         }
         Ok(())

@@ -49,9 +49,8 @@ pub fn read_algorithm(text: &str) -> Result<Algorithm, Error> {
     let Numbered { collective, addresses } = file.collective.interpret()?;
     let (ranks, gpus) = (collective.ranks(), topology.gpus());
     if ranks != gpus {
-        return Err(Error::Invalid(format!(
-            "the collective has {ranks} ranks, but the topology has {gpus}"
-        )));
+        let message = format!("the collective has {ranks} ranks, but the topology has {gpus}");
+        return Err(Error::Invalid(message));
     }
     let mut chunks = file.instance.chunks as usize;
     let mut warnings = Vec::new();
@@ -70,10 +69,8 @@ pub fn read_algorithm(text: &str) -> Result<Algorithm, Error> {
     for (Step { sends, .. }, step) in file.steps.iter().zip(0..) {
         for &(address, from, to) in sends {
             let invalid = |fault: &str| {
-                Error::Invalid(format!(
-                    "in step {}, the send [{address}, {from}, {to}] {fault}",
-                    step + 1
-                ))
+                let send = format!("[{address}, {from}, {to}]");
+                Error::Invalid(format!("in step {}, the send {send} {fault}", step + 1))
             };
             if from.max(to) >= ranks {
                 return Err(invalid("names a rank that the topology does not have"));
@@ -86,13 +83,9 @@ pub fn read_algorithm(text: &str) -> Result<Algorithm, Error> {
         }
     }
     mark_reductions(&mut transfers, &collective, chunks);
-    Ok(Algorithm {
-        name: file.name,
-        topology,
-        schedule: Schedule { collective, chunks: chunks as u32, transfers },
-        rounds: file.steps.iter().map(|step| step.rounds).collect(),
-        warnings,
-    })
+    let schedule = Schedule { collective, chunks: chunks as u32, transfers };
+    let rounds = file.steps.iter().map(|step| step.rounds).collect();
+    Ok(Algorithm { name: file.name, topology, schedule, rounds, warnings })
 }
 
 /// The file does not say what a receiver does. A value that has all of the receiver's inputs in it

@@ -51,14 +51,13 @@ pub fn write_algorithm(plan: &Verified<Plan>) -> Result<String, Error> {
     };
     let transfers = transfers.iter().copied().sorted().collect_vec();
     let mut rounds = 0;
-    let steps = (transfers.chunk_by(|a, b| a.step == b.step))
-        .map(|step| {
-            let own_rounds = limits.rounds(step);
-            rounds += own_rounds;
-            let sends = step.iter().map(send).sorted().collect_vec();
-            json!({ "msccl_type": "step", "rounds": own_rounds, "sends": sends })
-        })
-        .collect_vec();
+    let steps = transfers.chunk_by(|a, b| a.step == b.step).map(|step| {
+        let own_rounds = limits.rounds(step);
+        rounds += own_rounds;
+        let sends = step.iter().map(send).sorted().collect_vec();
+        json!({ "msccl_type": "step", "rounds": own_rounds, "sends": sends })
+    });
+    let steps = steps.collect_vec();
     let (collective_object, name) = to_json(collective);
     let file = json!({
         "msccl_type": "algorithm",

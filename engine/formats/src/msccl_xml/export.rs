@@ -75,10 +75,10 @@ pub fn export<T: AsRef<Program>>(
     }
     let collective = &(**verified).as_ref().collective;
     if collective.kind().has_root() {
+        let (kind, root) = (collective.kind(), collective.root());
         warnings.push(format!(
-            "the runtimes do not compare roots: load this file only where every {} has root {}",
-            collective.kind(),
-            collective.root()
+            "the runtimes do not compare roots: load this file only where every {kind} has root \
+             {root}"
         ));
     }
     Ok(Exported { xml: document.to_string(), sizes, obstacles, warnings })
@@ -133,10 +133,8 @@ fn build<T: AsRef<Program>>(
         return Err(ExportError::NoDialect(runtime));
     }
     let sizes = safe_sizes(program, properties, &options.sizes)?;
-    let rules = Rules {
-        cuts_messages: properties.survives_splitting,
-        merges_reductions: adds_each_sum_once(program),
-    };
+    let merges_reductions = adds_each_sum_once(program);
+    let rules = Rules { cuts_messages: properties.survives_splitting, merges_reductions };
     let coll = coll_name(program.collective.kind(), options.runtime);
     let chunks_per_loop = program.buffer_chunks() as u32;
     // msccl wants both buffers of a custom collective at full length.

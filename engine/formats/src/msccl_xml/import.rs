@@ -45,9 +45,8 @@ pub enum ImportError {
 }
 
 pub fn is_msccl_xml(text: &str) -> bool {
-    text.split('<')
-        .skip(1)
-        .any(|tag| tag.get(..4).is_some_and(|name| name.eq_ignore_ascii_case("algo")))
+    let mut names = text.split('<').skip(1).filter_map(|tag| tag.get(..4));
+    names.any(|name| name.eq_ignore_ascii_case("algo"))
 }
 
 pub fn import(text: &str, options: &ImportOptions) -> Result<Imported, ImportError> {
@@ -100,9 +99,8 @@ fn identify(
             return Collective::custom(Custom { name: "custom".into(), inputs, outputs });
         }
     };
-    let named_root = arguments
-        .split([',', ')'])
-        .find_map(|argument| argument.strip_prefix("root=")?.parse().ok());
+    let mut roots = arguments.split([',', ')']).filter_map(|given| given.strip_prefix("root="));
+    let named_root = roots.find_map(|root| root.parse().ok());
     let root = match options.root.or(named_root.filter(|_| kind.has_root())) {
         Some(root) => root,
         None if kind.has_root() => {

@@ -55,13 +55,10 @@ fn lower_block(blocks: &[Block], index: usize, rules: Rules) -> (ThreadBlock, Ve
                 if is_local || rules.cuts_messages { MOST_CHUNKS_PER_STEP } else { step.count };
             for offset in (0..step.count).step_by(piece as usize) {
                 let moved = |used, slot: Slot| if used { slot.plus(offset) } else { Slot::UNUSED };
-                lowered.push(Step {
-                    op: step.op,
-                    source: moved(step.op.reads_source(), step.source),
-                    destination: moved(step.op.writes_destination(), step.destination),
-                    count: piece.min(step.count - offset),
-                    after: after.take(),
-                });
+                let source = moved(step.op.reads_source(), step.source);
+                let destination = moved(step.op.writes_destination(), step.destination);
+                let count = piece.min(step.count - offset);
+                lowered.push(Step { op: step.op, source, destination, count, after: after.take() });
             }
         }
         last_pieces.push(lowered.len().saturating_sub(1) as u32);

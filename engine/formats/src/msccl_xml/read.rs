@@ -176,12 +176,10 @@ impl Parser<'_> {
         if id >= self.ranks {
             return Err(format!("ngpus is {}, but this <gpu> has id {id}", self.ranks));
         }
-        let gpu = Gpu {
-            input_chunks: element.number("i_chunks")?,
-            output_chunks: element.number("o_chunks")?,
-            scratch_chunks: element.number("s_chunks")?,
-            blocks: Vec::new(),
-        };
+        let input_chunks = element.number("i_chunks")?;
+        let output_chunks = element.number("o_chunks")?;
+        let scratch_chunks = element.number("s_chunks")?;
+        let gpu = Gpu { input_chunks, output_chunks, scratch_chunks, blocks: Vec::new() };
         self.open_gpu = id;
         self.gpus.insert(id, gpu).map_or(Ok(()), |_| Err(format!("a second <gpu> has id {id}")))
     }
@@ -189,10 +187,8 @@ impl Parser<'_> {
     fn close_gpu(&mut self) -> Result<(), String> {
         let blocks = std::mem::take(&mut self.blocks);
         if let Some(id) = (0..blocks.len()).find(|id| !blocks.contains_key(id)) {
-            return Err(format!(
-                "rank {} has no <tb> with id {id}, but has later ones",
-                self.open_gpu
-            ));
+            let rank = self.open_gpu;
+            return Err(format!("rank {rank} has no <tb> with id {id}, but has later ones"));
         }
         let gpu = self.gpus.get_mut(&self.open_gpu).expect("the element was opened");
         gpu.blocks = blocks.into_values().collect();
@@ -201,12 +197,10 @@ impl Parser<'_> {
 
     fn open_block(&mut self, element: &Element) -> Result<(), String> {
         let id = element.number("id")?;
-        let block = ThreadBlock {
-            send_to: element.number_or_none("send")?,
-            receive_from: element.number_or_none("recv")?,
-            channel: element.number("chan")?,
-            steps: Vec::new(),
-        };
+        let send_to = element.number_or_none("send")?;
+        let receive_from = element.number_or_none("recv")?;
+        let channel = element.number("chan")?;
+        let block = ThreadBlock { send_to, receive_from, channel, steps: Vec::new() };
         self.open_block = id;
         self.blocks.insert(id, block).map_or(Ok(()), |_| Err(format!("a second <tb> has id {id}")))
     }
@@ -239,13 +233,10 @@ fn read_step(element: &Element) -> Result<FlaggedStep, String> {
         Some(block) => Some(StepRef { block, step: element.number("deps")? }),
         None => None,
     };
-    let step = Step {
-        op,
-        source: slot(op.reads_source(), "srcbuf", "srcoff")?,
-        destination: slot(op.writes_destination(), "dstbuf", "dstoff")?,
-        count: if op == Op::Wait { 0 } else { element.number("cnt")? },
-        after,
-    };
+    let source = slot(op.reads_source(), "srcbuf", "srcoff")?;
+    let destination = slot(op.writes_destination(), "dstbuf", "dstoff")?;
+    let count = if op == Op::Wait { 0 } else { element.number("cnt")? };
+    let step = Step { op, source, destination, count, after };
     Ok(FlaggedStep { step, signals: element.flag("hasdep")? })
 }
 
@@ -294,9 +285,8 @@ impl<'a> Element<'a> {
 
     fn number<T: TryFrom<u64>>(&self, key: &str) -> Result<T, String> {
         let text = self.text(key)?;
-        let number: u64 = text
-            .parse()
-            .map_err(|_| format!("{} is not a whole number from 0 up", quote(key, text)))?;
+        let malformed = |_| format!("{} is not a whole number from 0 up", quote(key, text));
+        let number: u64 = text.parse().map_err(malformed)?;
         T::try_from(number).map_err(|_| format!("{} is too large", quote(key, text)))
     }
 

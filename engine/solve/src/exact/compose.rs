@@ -79,11 +79,9 @@ fn divide(task: &Task, form: &Form, chunks: u32, steps: [u32; 2]) -> Option<Halv
         least_rounds(task, &summing, |d| (d.targets, Ranks::only(d.source))),
         least_rounds(task, &spreading, |d| (Ranks::only(d.source), d.targets)),
     ];
-    Some(Halves {
-        summing: Copies { network: task.reversed.clone(), demands: summing },
-        spreading: Copies { network: task.network.clone(), demands: spreading },
-        least_rounds,
-    })
+    let summing = Copies { network: task.reversed.clone(), demands: summing };
+    let spreading = Copies { network: task.network.clone(), demands: spreading };
+    Some(Halves { summing, spreading, least_rounds })
 }
 
 fn least_rounds(task: &Task, demands: &[Demand], ends: fn(&Demand) -> (Ranks, Ranks)) -> u32 {

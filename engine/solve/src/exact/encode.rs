@@ -271,14 +271,13 @@ fn once_any<'a>(
 ) -> Result<Vec<Variable>, TooLarge> {
     let mut earlier = model.flag();
     model.exactly([(earlier, 1)], from_the_start.into())?;
-    events
-        .map(|events| {
-            let flag = model.flag();
-            events.iter().chain([&earlier]).try_for_each(|&event| model.ordered(event, flag))?;
-            earlier = flag;
-            Ok(flag)
-        })
-        .collect()
+    let flags = events.map(|events| {
+        let flag = model.flag();
+        events.iter().chain([&earlier]).try_for_each(|&event| model.ordered(event, flag))?;
+        earlier = flag;
+        Ok(flag)
+    });
+    flags.collect()
 }
 
 /// The terms that add up to the load of each limit, by phase and then by limit.

@@ -83,11 +83,9 @@ impl Network {
         }
         let limits = users.into_iter().map(|(resource, users)| {
             let largest = users.iter().map(|&(_, share)| share).fold(0.0, f64::max);
-            Limit {
-                hops: users.iter().map(|&(hop, _)| hop).collect(),
-                bandwidth: topology.bandwidth(resource) / largest,
-                uneven: users.iter().any(|&(_, share)| share < largest - ROUNDING_ERROR),
-            }
+            let hops = users.iter().map(|&(hop, _)| hop).collect();
+            let uneven = users.iter().any(|&(_, share)| share < largest - ROUNDING_ERROR);
+            Limit { hops, bandwidth: topology.bandwidth(resource) / largest, uneven }
         });
         let limits = without_implied(limits.collect(), hops.len());
         let bandwidth = unit.unwrap_or_else(|| fitting_unit(&limits));
@@ -152,9 +150,8 @@ fn fitting_unit(limits: &[Limit]) -> f64 {
     let slowest = limits.first().map_or(1.0, |limit| limit.bandwidth);
     let mut units = (1..=FINEST_CUT).map(|cut| slowest / f64::from(cut));
     let exact = units.clone().find(|&unit| worst_loss(limits, unit) <= ROUNDING_ERROR);
-    exact
-        .or_else(|| units.find(|&unit| worst_loss(limits, unit) <= TOLERATED_LOSS))
-        .expect("the finest cut loses less than is tolerated")
+    let unit = exact.or_else(|| units.find(|&unit| worst_loss(limits, unit) <= TOLERATED_LOSS));
+    unit.expect("the finest cut loses less than is tolerated")
 }
 
 fn whole_units(limit: &Limit, unit: f64) -> f64 {

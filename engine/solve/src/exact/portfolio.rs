@@ -152,9 +152,8 @@ fn solve_form(task: &Task, form: &Form, instance: &Instance, turn: Turn) -> Verd
     }
     if solver == Solver::Portfolio && task.farthest.hops > instance.steps {
         let super::bounds::Farthest { hops, from, to } = task.farthest;
-        return Verdict::Unsat(format!(
-            "data must go from GPU {from} to GPU {to}, which takes {hops} steps"
-        ));
+        let reason = format!("data must go from GPU {from} to GPU {to}, which takes {hops} steps");
+        return Verdict::Unsat(reason);
     }
     if solver == Solver::Portfolio && overloads(form, instance) {
         return Verdict::Unsat(form.bottleneck.explain(instance.chunks));

@@ -119,27 +119,25 @@ pub fn search(copies: &Copies, instance: &Instance, turn: Turn) -> Option<Vec<Tr
 impl<'a> Router<'a> {
     fn new(copies: &'a Copies, instance: &'a Instance, seed: u64) -> Self {
         let network = &*copies.network;
-        let trees: Vec<Tree> = (copies.moving())
-            .flat_map(|demand| {
-                let (source, receivers) = (demand.source, demand.receivers());
-                demand.chunks.iter().map(move |&chunk| Tree { chunk, source, receivers })
-            })
-            .collect();
+        let trees = copies.moving().flat_map(|demand| {
+            let (source, receivers) = (demand.source, demand.receivers());
+            demand.chunks.iter().map(move |&chunk| Tree { chunk, source, receivers })
+        });
+        let trees: Vec<Tree> = trees.collect();
         let absent = Node { ready: ABSENT, via: ABSENT, children: Ranks::NONE };
         let mut nodes = vec![absent; trees.len() * network.ranks];
         for (index, tree) in trees.iter().enumerate() {
             nodes[index * network.ranks + tree.source].ready = 0;
         }
         let limits = network.capacity.len();
+        let first_slots = (0..instance.steps).map(|step| instance.phase_of(step) * limits);
         let mut router = Self {
             network,
             instance,
             trees,
             nodes,
             slots: vec![Slot::default(); instance.phases() * limits],
-            first_slot_of_step: (0..instance.steps)
-                .map(|s| instance.phase_of(s) * limits)
-                .collect(),
+            first_slot_of_step: first_slots.collect(),
             rounds: vec![0; instance.phases()],
             paths: vec![(0.0, ABSENT); (instance.steps as usize + 1) * network.ranks],
             rng: Rng::with_seed(seed),
@@ -335,12 +333,11 @@ impl<'a> Router<'a> {
     fn move_a_round(&mut self) {
         let instance = self.instance;
         let capacity = &self.network.capacity;
-        let worth: Vec<f32> = (self.slots.chunks(capacity.len()))
-            .map(|slots| {
-                let prices = slots.iter().zip(capacity).map(|(slot, &c)| slot.price * c as f32);
-                (1.0 + prices.sum::<f32>()) * (0.5 + self.rng.f32())
-            })
-            .collect();
+        let worth = self.slots.chunks(capacity.len()).map(|slots| {
+            let prices = slots.iter().zip(capacity).map(|(slot, &c)| slot.price * c as f32);
+            (1.0 + prices.sum::<f32>()) * (0.5 + self.rng.f32())
+        });
+        let worth: Vec<f32> = worth.collect();
         let by_worth = |a: &usize, b: &usize| worth[*a].total_cmp(&worth[*b]);
         let phases = 0..instance.phases();
         let Some(poorer) = phases.clone().filter(|&phase| self.rounds[phase] > 1).min_by(by_worth)
@@ -359,11 +356,10 @@ impl<'a> Router<'a> {
 
     fn transfers(&self, copies: &Copies) -> Vec<Transfer> {
         let trees = self.trees.iter().zip(self.nodes.chunks(self.network.ranks));
-        trees
-            .flat_map(|(tree, nodes)| {
-                let fed = nodes.iter().filter(|node| node.ready != 0 && node.ready != ABSENT);
-                fed.map(|node| copies.transfer(tree.chunk, node.via as usize, node.ready - 1))
-            })
-            .collect()
+        let transfers = trees.flat_map(|(tree, nodes)| {
+            let fed = nodes.iter().filter(|node| node.ready != 0 && node.ready != ABSENT);
+            fed.map(|node| copies.transfer(tree.chunk, node.via as usize, node.ready - 1))
+        });
+        transfers.collect()
     }
 }

@@ -18,9 +18,8 @@ pub fn sums_of(collective: &Collective) -> Collective {
         let next = sums.len();
         Some(CustomOutput { address: *sums.entry(sum).or_insert(next), contributors })
     };
-    let outputs = (0..collective.ranks())
-        .map(|rank| (0..collective.output_parts()).map(|part| output(rank, part)).collect())
-        .collect();
+    let outputs_of = |rank| (0..collective.output_parts()).map(|part| output(rank, part)).collect();
+    let outputs = (0..collective.ranks()).map(outputs_of).collect();
     let mut inputs = vec![vec![None; sums.len() * SPACING]; collective.ranks()];
     for ((_, contributors), address) in sums {
         contributors.iter().for_each(|&rank| inputs[rank][address * SPACING] = Some(address));

@@ -64,12 +64,9 @@ impl Symmetry {
             }
         }
         let mut orbits = 0..;
-        let orbit_led_by = (0..network.capacity.len())
-            .map(|limit| {
-                let leads = elements.iter().all(|g| finder.image_of_limit(g, limit) >= Some(limit));
-                if leads { orbits.next() } else { None }
-            })
-            .collect();
+        let leads = |limit| elements.iter().all(|g| finder.image_of_limit(g, limit) >= Some(limit));
+        let orbit_if_leading = |limit| if leads(limit) { orbits.next() } else { None };
+        let orbit_led_by = (0..network.capacity.len()).map(orbit_if_leading).collect();
         Self { elements, orbit_led_by }
     }
 
@@ -92,9 +89,8 @@ impl Symmetry {
                     return None;
                 }
                 if leads(source) {
-                    own.iter()
-                        .zip(theirs)
-                        .for_each(|(&a, &b)| images.entry(a).or_default().push(b));
+                    let pairs = own.iter().zip(theirs);
+                    pairs.for_each(|(&a, &b)| images.entry(a).or_default().push(b));
                 }
             }
         }
@@ -135,11 +131,9 @@ impl Quotient<'_> {
     pub fn unfold(&self, transfers: Vec<Transfer>) -> Vec<Transfer> {
         let images = |transfer: Transfer| {
             let pairs = self.symmetry.elements.iter().zip(&self.images[&transfer.chunk]);
-            pairs.map(move |(element, &chunk)| Transfer {
-                from: element[transfer.from],
-                to: element[transfer.to],
-                chunk,
-                ..transfer
+            pairs.map(move |(element, &chunk)| {
+                let (from, to) = (element[transfer.from], element[transfer.to]);
+                Transfer { from, to, chunk, ..transfer }
             })
         };
         transfers.into_iter().flat_map(images).collect()
@@ -171,18 +165,14 @@ impl<'a> Finder<'a> {
         let ranks = network.ranks;
         let members = network.hops_of_limits();
         let mut palette = FxHashMap::default();
-        let colours = itertools::iproduct!(0..ranks, 0..ranks)
-            .map(|(from, to)| {
-                let uses =
-                    network.hop(from, to).into_iter().flat_map(|hop| &network.hops[hop].uses);
-                let limits =
-                    uses.map(|&(limit, _)| (network.capacity[limit], members[limit].len()));
-                let next = palette.len();
-                *palette
-                    .entry((network.distance(from, to), limits.sorted().collect_vec()))
-                    .or_insert(next)
-            })
-            .collect();
+        let colours = itertools::iproduct!(0..ranks, 0..ranks).map(|(from, to)| {
+            let uses = network.hop(from, to).into_iter().flat_map(|hop| &network.hops[hop].uses);
+            let limits = uses.map(|&(limit, _)| (network.capacity[limit], members[limit].len()));
+            let shade = (network.distance(from, to), limits.sorted().collect_vec());
+            let next = palette.len();
+            *palette.entry(shade).or_insert(next)
+        });
+        let colours = colours.collect();
         let limit_of_members = members.iter().cloned().zip(0..).collect();
         let order = (0..ranks).sorted_by_key(|&rank| network.distance(0, rank)).collect();
         Self { network, colours, members, limit_of_members, order }
@@ -195,9 +185,8 @@ impl<'a> Finder<'a> {
     fn image_of_limit(&self, element: &Permutation, limit: usize) -> Option<usize> {
         let network = self.network;
         let hops = self.members[limit].iter().map(|&hop| &network.hops[hop]);
-        let mut images: Vec<usize> = hops
-            .map(|hop| network.hop(element[hop.from], element[hop.to]))
-            .collect::<Option<_>>()?;
+        let images = hops.map(|hop| network.hop(element[hop.from], element[hop.to]));
+        let mut images: Vec<usize> = images.collect::<Option<_>>()?;
         images.sort_unstable();
         let image = *self.limit_of_members.get(&images)?;
         (network.capacity[image] == network.capacity[limit]).then_some(image)

@@ -79,9 +79,8 @@ impl Form {
         let mut addresses = vec![Address::default(); collective.addresses()];
         for (rank, part) in itertools::iproduct!(0..network.ranks, 0..collective.output_parts()) {
             if let Some(address) = collective.output_address(rank, part) {
-                addresses[address]
-                    .outputs
-                    .push((rank, collective.contributors(rank, part).collect()));
+                let contributors = collective.contributors(rank, part).collect();
+                addresses[address].outputs.push((rank, contributors));
             }
         }
         for (rank, part) in itertools::iproduct!(0..network.ranks, 0..collective.input_parts()) {

@@ -24,10 +24,8 @@ struct Times {
 /// The step of each send. Those of one message have the same.
 pub fn steps(problem: &Problem, order: &[Send], time_limit: Duration) -> Vec<u32> {
     let crosses = |send: &Send| problem.classes[send.hop.edge.class].crosses;
-    let link_before = order
-        .iter()
-        .map(|send| send.ahead.first().copied().filter(|_| crosses(send)))
-        .collect_vec();
+    let ahead_on_link = |send: &Send| send.ahead.first().copied().filter(|_| crosses(send));
+    let link_before = order.iter().map(ahead_on_link).collect_vec();
     let joined = join(order, &link_before, time_limit).unwrap_or(vec![false; order.len()]);
     // A message takes the step of its latest chunk, which can delay sends that came earlier.
     let mut steps = vec![0; order.len()];
@@ -79,10 +77,8 @@ fn join(order: &[Send], link_before: &[Option<usize>], time_limit: Duration) -> 
         times.push(Times { start, sent, arrived });
         flags.push(flag);
         let run = std::iter::successors(Some(flags.len() - 1), |&index| link_before[index]);
-        let run = run
-            .map_while(|index| Some((flags[index]?, 1.0)))
-            .take(MOST_CHUNKS_IN_A_MESSAGE)
-            .collect_vec();
+        let terms = run.map_while(|index| Some((flags[index]?, 1.0)));
+        let run = terms.take(MOST_CHUNKS_IN_A_MESSAGE).collect_vec();
         if run.len() == MOST_CHUNKS_IN_A_MESSAGE {
             program.between(0.0, run, (MOST_CHUNKS_IN_A_MESSAGE - 1) as f64);
         }

@@ -42,16 +42,15 @@ impl Send {
 pub fn order(problem: &Problem, routes: &Routes) -> Vec<Send> {
     let trees = routes.iter().zip(&problem.chunks).enumerate();
     let first_hops = trees.flat_map(|(chunk, (tree, of))| {
-        tree.iter()
-            .filter(|edge| edge.near == of.owner)
-            .map(move |&edge| (Hop { chunk, edge }, None))
+        let from_owner = tree.iter().filter(|edge| edge.near == of.owner);
+        from_owner.map(move |&edge| (Hop { chunk, edge }, None))
     });
     let mut ready: Vec<(Hop, Option<usize>)> = first_hops.collect();
     let heights = routes.iter().map(|tree| {
         let mut heights = vec![0u32; problem.gpus()];
-        tree.iter()
-            .rev()
-            .for_each(|edge| heights[edge.near] = heights[edge.near].max(heights[edge.far] + 1));
+        for edge in tree.iter().rev() {
+            heights[edge.near] = heights[edge.near].max(heights[edge.far] + 1);
+        }
         heights
     });
     let heights = heights.collect_vec();

@@ -29,11 +29,9 @@ pub fn solve(problem: &Problem, starts: &[Routes], time_limit: Duration) -> Opti
     let busiest = program.real_from(1.0, f64::INFINITY, loads.iter().copied().fold(0.0, f64::max));
     let start_depth = f64::from(depth(problem, start));
     let deepest = program.real_from(level_us(problem) / unit_us, start_depth + 2.0, start_depth);
-    let flags = (problem.chunks.iter().zip(start))
-        .map(|(chunk, tree)| {
-            add_chunk(&mut program, problem, chunk, tree, (deepest, start_depth + 2.0))
-        })
-        .collect_vec();
+    let depths = (deepest, start_depth + 2.0);
+    let add = |(chunk, tree): (_, &Vec<_>)| add_chunk(&mut program, problem, chunk, tree, depths);
+    let flags = problem.chunks.iter().zip(start).map(add).collect_vec();
 
     let mut users = vec![Vec::new(); problem.classes.len()];
     for (chunk, flags) in problem.chunks.iter().zip(&flags) {
@@ -42,10 +40,9 @@ pub fn solve(problem: &Problem, starts: &[Routes], time_limit: Duration) -> Opti
     // Resources that the symmetries turn into each other have equal rows.
     let mut rows = vec![Vec::new(); problem.resources];
     for (index, class) in problem.classes.iter().enumerate() {
-        class
-            .loads
-            .iter()
-            .for_each(|&(resource, us)| rows[resource].push((index, (us / unit_us).to_bits())));
+        for &(resource, us) in &class.loads {
+            rows[resource].push((index, (us / unit_us).to_bits()));
+        }
     }
     let rows =
         rows.iter().enumerate().filter(|(_, row)| !row.is_empty()).unique_by(|&(_, row)| row);
@@ -135,9 +132,8 @@ fn add_peers(
         let is_used = start.iter().flatten().any(|edge| edge.class == class);
         let used = program.flag_from(if fewest { weight } else { -weight }, is_used);
         if fewest {
-            users[class]
-                .iter()
-                .for_each(|&flag| program.at_least([(used, 1.0), (flag, -1.0)], 0.0));
+            let flags = users[class].iter();
+            flags.for_each(|&flag| program.at_least([(used, 1.0), (flag, -1.0)], 0.0));
         } else {
             program
                 .at_least(users[class].iter().map(|&flag| (flag, 1.0)).chain([(used, -1.0)]), 0.0);

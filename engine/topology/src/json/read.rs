@@ -111,13 +111,10 @@ fn gpus_of(file: &File) -> Result<Wiring> {
     }
     let generation = file.generation.as_ref().map(|name| choose("generation", name, &GENERATIONS));
     let CalibrationEntry { link_efficiency, latency_scale } = file.calibration;
-    Ok(Wiring {
-        generation: generation.transpose()?.unwrap_or_default(),
-        calibration: Calibration { link_efficiency, latency_scale },
-        node_of_gpu,
-        barred: file.barred.clone(),
-        ..Wiring::default()
-    })
+    let generation = generation.transpose()?.unwrap_or_default();
+    let calibration = Calibration { link_efficiency, latency_scale };
+    let barred = file.barred.clone();
+    Ok(Wiring { generation, calibration, node_of_gpu, barred, ..Wiring::default() })
 }
 
 /// `entries` are slices of `text`.
@@ -127,12 +124,11 @@ fn for_each<'a, T: Deserialize<'a>>(
     mut take: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
     entries.iter().try_for_each(|entry| {
-        serde_json::from_str(entry.get()).map_err(Error::from).and_then(&mut take).map_err(
-            |error| {
-                let offset = entry.get().as_ptr().addr() - text.as_ptr().addr();
-                error.on_line(text[..offset].matches('\n').count() + 1)
-            },
-        )
+        let parsed = serde_json::from_str(entry.get()).map_err(Error::from);
+        parsed.and_then(&mut take).map_err(|error| {
+            let offset = entry.get().as_ptr().addr() - text.as_ptr().addr();
+            error.on_line(text[..offset].matches('\n').count() + 1)
+        })
     })
 }
 
@@ -145,10 +141,8 @@ impl LinkEntry {
         let vertex = |end: &Value| match end.as_u64() {
             Some(gpu) => check_gpu(wiring, gpu as usize),
             None => end.as_str().and_then(|name| names.get(name).copied()).ok_or_else(|| {
-                Error::new(format!(
-                    "{} is neither a GPU's number nor a name in `switches`",
-                    quoted(&as_text(end))
-                ))
+                let end = quoted(&as_text(end));
+                Error::new(format!("{end} is neither a GPU's number nor a name in `switches`"))
             }),
         };
         let (from, to) = (vertex(from)?, vertex(to)?);
@@ -161,13 +155,8 @@ impl LinkEntry {
         };
         let latency_us = self.latency.as_ref().map(|value| parse_latency(&as_text(value)));
         let latency_us = latency_us.transpose()?.unwrap_or(kind.usual_latency_us());
-        let link = Link {
-            from,
-            to,
-            bandwidth: parse_bandwidth(&as_text(&self.bandwidth))?,
-            latency_us,
-            kind,
-        };
+        let bandwidth = parse_bandwidth(&as_text(&self.bandwidth))?;
+        let link = Link { from, to, bandwidth, latency_us, kind };
         let back = self.between.is_some().then_some(Link { from: to, to: from, ..link });
         Ok([link].into_iter().chain(back).collect())
     }
@@ -205,9 +194,8 @@ fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
 /// In a file of one node, the NICs are where `--nodes` plugs in the network.
 fn find_ports(machine: &mut Machine, options: &Options) -> Result<()> {
     let wiring = &machine.wiring;
-    let nics = (0..wiring.vertices())
-        .filter(|&vertex| wiring.switch_kind(vertex) == Some(SwitchKind::Nic))
-        .collect_vec();
+    let is_nic = |&vertex: &usize| wiring.switch_kind(vertex) == Some(SwitchKind::Nic);
+    let nics = (0..wiring.vertices()).filter(is_nic).collect_vec();
     machine.nics = nics.len();
     if machine.nodes() > 1 {
         return Ok(());

@@ -49,6 +49,7 @@ pub fn write_json(topology: &Topology) -> String {
 
     let Calibration { link_efficiency, latency_scale } = wiring.calibration;
     let calibration = json!({ "link_efficiency": link_efficiency, "latency_scale": latency_scale });
+    let is_calibrated = wiring.calibration != Calibration::default();
     let fields = [
         ("gpus", Some(wiring.gpus().to_string())),
         ("generation", Some(json!(name_of(wiring.generation, &GENERATIONS)).to_string())),
@@ -57,10 +58,7 @@ pub fn write_json(topology: &Topology) -> String {
         ("links", list(links)),
         ("shared", list(shared)),
         ("barred", (!wiring.barred.is_empty()).then(|| json!(wiring.barred).to_string())),
-        (
-            "calibration",
-            (wiring.calibration != Calibration::default()).then(|| calibration.to_string()),
-        ),
+        ("calibration", is_calibrated.then(|| calibration.to_string())),
     ];
     let mut fields =
         fields.into_iter().filter_map(|(name, value)| Some(format!("  \"{name}\": {}", value?)));
@@ -70,9 +68,8 @@ pub fn write_json(topology: &Topology) -> String {
 /// `None` if it is empty.
 fn list(entries: impl Iterator<Item = Value>) -> Option<String> {
     // No string that is written holds a colon or a comma.
-    let lines = entries
-        .map(|entry| format!("    {}", entry.to_string().replace(':', ": ").replace(',', ", ")))
-        .join(",\n");
+    let spaced = entries.map(|entry| entry.to_string().replace(':', ": ").replace(',', ", "));
+    let lines = spaced.map(|entry| format!("    {entry}")).join(",\n");
     (!lines.is_empty()).then(|| format!("[\n{lines}\n  ]"))
 }
 

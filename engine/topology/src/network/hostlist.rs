@@ -38,10 +38,8 @@ fn expand(pattern: &str, room: usize) -> Result<Vec<String>, String> {
             let width = first.len();
             let ends = first.parse::<u32>().ok().zip(last.parse::<u32>().ok());
             let Some((first, last)) = ends.filter(|(first, last)| first <= last) else {
-                return Err(format!(
-                    "has {}, which is not a rising range of numbers",
-                    quoted(range)
-                ));
+                let range = quoted(range);
+                return Err(format!("has {range}, which is not a rising range of numbers"));
             };
             if (endings.len() + (last - first) as usize + 1).saturating_mul(names.len()) > room {
                 return Err(too_many());

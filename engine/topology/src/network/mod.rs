@@ -132,10 +132,8 @@ fn tree(
     let hosts = match slurm.hosts.get(..nodes.len()) {
         _ if !options.hosts.is_empty() => &options.hosts[..],
         Some(first) => {
-            let text = format!(
-                "The job has the first {} nodes of the network; --hosts changes that.",
-                first.len()
-            );
+            let nodes = format!("the first {} nodes of the network", first.len());
+            let text = format!("The job has {nodes}; --hosts changes that.");
             cluster.assume(None, text);
             first
         }
@@ -145,9 +143,8 @@ fn tree(
     for (host, listed) in hosts.iter().zip(slurm_leaves(slurm, hosts)?) {
         if listed.iter().any(|&other| other != listed[0]) {
             let (host, leaf) = (quoted(host), quoted(&slurm.switches[listed[0]].name));
-            cluster
-                .warnings
-                .push(format!("{host} is listed under several switches; only {leaf} is used."));
+            let warning = format!("{host} is listed under several switches; only {leaf} is used.");
+            cluster.warnings.push(warning);
         }
         leaves.push(listed[0]);
     }
@@ -223,9 +220,8 @@ fn used_switches(edges: &[Edge], leaves: &[usize], switches: usize) -> Vec<bool>
         while let Some(switch) = pending.pop() {
             if last_walk[switch].replace(leaf) != Some(leaf) {
                 leaves_under[switch] += 1;
-                pending.extend(
-                    edges[first_edge(switch)..first_edge(switch + 1)].iter().map(|edge| edge.upper),
-                );
+                let upward = &edges[first_edge(switch)..first_edge(switch + 1)];
+                pending.extend(upward.iter().map(|edge| edge.upper));
             }
         }
     }

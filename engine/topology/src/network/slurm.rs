@@ -63,12 +63,8 @@ impl SlurmNetwork {
         let has_blocks = records.iter().any(|record| record.is_block);
         let records = zip(levels, records).sorted_by_key(|&(level, _)| level).collect_vec();
         let place: HashMap<_, _> = records.iter().map(|(_, it)| it.name.clone()).zip(0..).collect();
-        let mut network = Self {
-            switches: Vec::new(),
-            hosts: Vec::new(),
-            switches_of: HashMap::new(),
-            has_blocks,
-        };
+        let (switches, hosts) = (Vec::new(), Vec::new());
+        let mut network = Self { switches, hosts, switches_of: HashMap::new(), has_blocks };
         for (index, (level, Record { name, hosts, children, .. })) in (0..).zip(records) {
             let children = children.iter().map(|child| place[child]).unique().collect();
             let mut switch = Switch { name, hosts: 0, children, level };
@@ -114,10 +110,8 @@ fn records(text: &str) -> Result<Vec<Record>> {
             let record = record(number, &line).map_err(|error| error.on_line(number))?;
             names += 1 + record.hosts.len() + record.children.len();
             if names > 4 * MAX_NAMES {
-                return Err(Error::at(
-                    number,
-                    format!("the file lists more than {} names", 4 * MAX_NAMES),
-                ));
+                let message = format!("the file lists more than {} names", 4 * MAX_NAMES);
+                return Err(Error::at(number, message));
             }
             records.push(record);
         } else if is_damaged_record(&line.to_lowercase()) {
@@ -167,10 +161,8 @@ fn levels(records: &[Record]) -> Result<Vec<usize>> {
     let mut index = HashMap::new();
     for (at, record) in records.iter().enumerate() {
         if index.insert(&record.name, at).is_some() {
-            return Err(Error::at(
-                record.line,
-                format!("{} is defined twice", quoted(&record.name)),
-            ));
+            let message = format!("{} is defined twice", quoted(&record.name));
+            return Err(Error::at(record.line, message));
         }
     }
     let mut edges = Vec::new();

@@ -92,17 +92,12 @@ pub(super) fn read(text: &str) -> Result<Matrix> {
             "GPUs are named, but no row of `nvidia-smi topo -m` follows, such as `GPU0 X NV2 SYS`"
         );
     };
-    let header = header
-        .iter()
-        .position(|&label| label == "0" || label == first.label)
-        .map(|at| &header[at..]);
+    let first_gpu = header.iter().position(|&label| label == "0" || label == first.label);
+    let header = first_gpu.map(|at| &header[at..]);
     check_labels(header, &rows).map_err(|(at, message)| Error::at(line_of(at), message))?;
     // NICs can have any name, but these are the usual ones, and show that every row was cut short.
-    let nic_names = text[header_end..first.start]
-        .lines()
-        .next()
-        .filter(|_| header.is_some())
-        .unwrap_or_default();
+    let rest_of_header = text[header_end..first.start].lines().next();
+    let nic_names = rest_of_header.filter(|_| header.is_some()).unwrap_or_default();
     let named_nics = nic_names.matches("NIC").count() + nic_names.matches("mlx").count();
     split_fused_affinity(&mut rows);
     let columns = rows.iter().map(|row| row.cells.len()).fold(rows.len() + named_nics, usize::max);

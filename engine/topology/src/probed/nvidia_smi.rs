@@ -58,9 +58,8 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
 /// From the output of `nvidia-smi` or `nvidia-smi -L`, when that is pasted too.
 fn model_named_in(text: &str) -> Option<GpuModel> {
     let text = text.replace('\u{a0}', " ").to_uppercase();
-    let products = text
-        .lines()
-        .filter_map(|line| line.split_once("NVIDIA ").or_else(|| line.split_once("TESLA ")));
+    let after_brand = |line| str::split_once(line, "NVIDIA ").or_else(|| line.split_once("TESLA "));
+    let products = text.lines().filter_map(after_brand);
     products.take(64).find_map(|(_, product)| {
         let name: String = product.chars().take_while(|&c| c != '(').take(24).collect();
         GpuModel::named_in(&name)
@@ -110,15 +109,12 @@ fn interpret(
         } else {
             ("form a direct mesh, private to each pair", "switch")
         };
-        machine.assume(
-            None,
-            format!("The NVLinks {wiring}: {reason}; --nvlink {other} changes that."),
-        );
+        let said = format!("The NVLinks {wiring}: {reason}; --nvlink {other} changes that.");
+        machine.assume(None, said);
     }
     if options.nvlink == Some(Nvlink::Mesh) && too_many {
-        machine
-            .warnings
-            .push(format!("As a mesh, a GPU has {row_sum} NVLinks, more than any real one."));
+        let warning = format!("As a mesh, a GPU has {row_sum} NVLinks, more than any real one.");
+        machine.warnings.push(warning);
     }
     let mut links = Nvlinks::none(gpus);
     if switched {

@@ -78,11 +78,10 @@ impl Nvlinks {
         let noun = if model.is_amd() { "xGMI links" } else { "NVLinks" };
         for count in counts.iter().filter(|&&count| count < expected).sorted().dedup() {
             let gpus: Vec<_> = counts.iter().positions(|other| other == count).collect();
+            let (who, have) = (gpu_list(&gpus), if gpus.len() == 1 { "has" } else { "have" });
             machine.warnings.push(format!(
-                "{} {} {count} {noun} where {measure} {expected}; links may be down. \
-                 Plans use only those that are listed.",
-                gpu_list(&gpus),
-                if gpus.len() == 1 { "has" } else { "have" },
+                "{who} {have} {count} {noun} where {measure} {expected}; links may be down. \
+                 Plans use only those that are listed."
             ));
         }
     }

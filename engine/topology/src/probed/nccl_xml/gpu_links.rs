@@ -26,10 +26,8 @@ pub(super) fn listed(gpus: &[Gpu], machine: &mut Machine) -> Result<Nvlinks> {
             let count = u32::from(count);
             total += count.max(1);
             if total > MAX_LINKS_ON_A_GPU {
-                return Err(fault(
-                    link,
-                    format!("the GPU has more than {MAX_LINKS_ON_A_GPU} links"),
-                ));
+                let message = format!("the GPU has more than {MAX_LINKS_ON_A_GPU} links");
+                return Err(fault(link, message));
             }
             let target = (addresses[rank].0, bus_id(link, "target"));
             // A virtual machine that cannot see the switches gets a bus id of all ones.

@@ -89,9 +89,8 @@ fn usable_ports<'a>(
     }
     machine.nics = ports.len();
     let is_real = |net: Node| {
-        !VIRTUAL
-            .iter()
-            .any(|start| net.attribute("name").is_some_and(|name| name.starts_with(start)))
+        let name = net.attribute("name");
+        !name.is_some_and(|name| VIRTUAL.iter().any(|start| name.starts_with(start)))
     };
     if ports.iter().any(|&(net, _)| is_real(net)) {
         ports.retain(|&(net, _)| is_real(net));

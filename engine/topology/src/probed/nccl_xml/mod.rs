@@ -49,9 +49,8 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
         Some(first) => {
             let links = gpu_links::listed(&gpus, &mut machine)?;
             if matches!(options.nvlink, Some(Nvlink::Switch | Nvlink::Mesh)) {
-                machine
-                    .warnings
-                    .push("--nvlink has no effect: the file says where each link goes.".into());
+                let warning = "--nvlink has no effect: the file says where each link goes.";
+                machine.warnings.push(warning.into());
             }
             let model = match (options.gpu_model, first.attribute("gcn"), number(first, "sm")?) {
                 (Some(model), ..) => model,
@@ -60,10 +59,8 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
                     GpuModel::of_capability(sm.into(), links.most_on_one_gpu())
                 }
                 _ => {
-                    return Err(fault(
-                        first,
-                        "the GPU has no `sm`; give its model with --gpu-model",
-                    ));
+                    let message = "the GPU has no `sm`; give its model with --gpu-model";
+                    return Err(fault(first, message));
                 }
             };
             (model, links)
@@ -101,9 +98,8 @@ fn check_size(xml: &str) -> Result<()> {
 
 /// In the order of `nvidia-smi`: by device number, or else by bus id.
 fn find_gpus<'a>(system: Node<'a, 'a>) -> Result<Vec<Gpu<'a>>> {
-    let devices = elements(system, "cpu")
-        .flat_map(|cpu| cpu.descendants())
-        .filter(|node| node.has_tag_name("pci"));
+    let under_cpus = elements(system, "cpu").flat_map(|cpu| cpu.descendants());
+    let devices = under_cpus.filter(|node| node.has_tag_name("pci"));
     let mut gpus: Vec<_> =
         devices.map(|pci| Gpu { pci, details: elements(pci, "gpu").next() }).collect();
     if gpus.iter().any(|gpu| gpu.details.is_some()) {
