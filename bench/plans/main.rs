@@ -5,9 +5,10 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use collsynth_model::{Collective, Plan, Request, parse_size};
+use collsynth_simulate::simulate;
 use collsynth_solve::deep;
 use collsynth_synthesize::quick;
-use collsynth_target::simulate;
+use collsynth_target::target_of;
 use collsynth_topology as topology;
 use collsynth_topology::Options;
 
@@ -48,7 +49,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn figures(plan: &Plan) -> Result<String, Box<dyn Error>> {
     let Plan { request, program, method, predicted_us, bound_us, .. } = plan;
-    let prediction = simulate(program, &request.topology, request.size, request.runtime)?;
+    let prediction =
+        simulate(program, &request.topology, request.size, target_of(request.runtime).costs())?;
     let algbw =
         collsynth_target::bound::bandwidth_bound(&request.topology, &request.collective).algbw;
     let scratch = program.ranks.iter().map(|rank| rank.scratch_chunks).max().unwrap_or(0);

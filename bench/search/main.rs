@@ -8,8 +8,9 @@ mod random;
 use std::time::Duration;
 
 use collsynth_model::{Collective, Kind, Request, Runtime, Topology};
+use collsynth_simulate::simulate;
 use collsynth_synthesize::quick;
-use collsynth_target::simulate;
+use collsynth_target::target_of;
 use collsynth_topology::{Options, named_with};
 use fastrand::Rng;
 use nix::time::{ClockId, clock_gettime};
@@ -99,7 +100,8 @@ fn main() {
                 .collect(),
             _ => Vec::new(),
         };
-        let prediction = simulate(&plan.program, topology, *size, *runtime).expect("it was priced");
+        let prediction = simulate(&plan.program, topology, *size, target_of(*runtime).costs())
+            .expect("it was priced");
         println!(
             r#"{{"case": {case:?}, "method": {:?}, "us": {}, "cpu_s": {cpu_s}, "others": {others:?}, "by_links": {}, "hops": {}}}"#,
             plan.method,

@@ -80,7 +80,7 @@ impl ServerArguments {
             })
         };
         if request.method.is_none()
-            && let Some((shared, original)) = canonical_request(request)
+            && let Some((shared, _)) = canonical_request(request)
             && shared.key().to_string() != key
             && lacks_entry()?
         {
@@ -88,7 +88,7 @@ impl ServerArguments {
                 self.plan(&shared, budget, &mut on_better)?;
             let copy = block_on(async {
                 let client = self.connect().await?;
-                Ok(retry(RESTART_TIME, || client.renumber_plan(&summary.id, &original)).await)
+                Ok(retry(RESTART_TIME, || client.renumber_plan(&summary.id, request)).await)
             });
             match copy? {
                 Ok(copy) if pinned || copy.predicted_us <= summary.predicted_us * SAME_TIME => {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use collsynth_model::PlanId;
+use collsynth_model::{Plan, PlanId};
 use collsynth_proto::{decode_plan, v1};
-use collsynth_renumber::renumbered;
+use collsynth_renumber::{canonical_request, renumbered};
 use collsynth_store::{Author, Candidate};
+use collsynth_target::reprice;
 use collsynth_verify::verify;
 use tonic::Status;
 
@@ -15,9 +16,15 @@ use crate::{Shared, messages};
 impl Shared {
     pub async fn renumber(&self, call: v1::RenumberPlanRequest) -> Result<v1::PlanSummary, Status> {
         let ((id, file), version) = (self.plan_file(&call.id).await?, self.engine.pricer.version);
+        let message = call.request.ok_or_else(|| invalid("the request is missing"))?;
+        let (request, _) = self.resolve(message).await?;
         let copy = self.compute(move || {
-            let ranks = Vec::from_iter(call.ranks.iter().map(|&rank| rank as usize));
-            let plan = renumbered(decode_plan(&file).map_err(invalid)?, &ranks).map_err(invalid)?;
+            let plan = decode_plan(&file).map_err(invalid)?;
+            let shared = canonical_request(&request).filter(|it| it.0.key() == plan.request.key());
+            let (_, ranks) = shared.ok_or_else(|| invalid("the plan is for another request"))?;
+            // The request's switches have numbers of their own too.
+            let plan = Plan { request, ..renumbered(plan, &ranks).map_err(invalid)?.into_inner() };
+            let plan = verify(reprice(plan).map_err(invalid)?).map_err(invalid)?;
             Candidate::new(&plan, version).map_err(invalid)
         });
         let copy = copy.await?;

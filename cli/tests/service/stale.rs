@@ -175,6 +175,12 @@ async fn plan_shares_one_entry_with_jobs_and_other_numberings() {
 
     server.json(&format!("cache ban {}", id(&plain)));
     server.refusal(&format!("show {}", id(&mixed)), 2);
-    let twice = client.renumber_plan(id(&ask("0,1,2")), &[0, 0, 1]).await;
-    assert!(twice.unwrap_err().is_bad_request());
+    let other = client.renumber_plan(id(&ask("0,1,2")), &asked).await;
+    assert!(other.unwrap_err().is_bad_request());
+
+    // Here the canonical numbering differs in the switches too.
+    let cluster = "plan allreduce -t dgx-a100 --nodes 2 --gpus 5,0,2 -s 1M --budget 0s";
+    let first = server.json(cluster);
+    server.json(&format!("cache pin {}", id(&first)));
+    assert_eq!(server.json(&format!("cache show {}", id(&server.json(cluster))))["pinned"], true);
 }

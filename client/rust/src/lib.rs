@@ -103,10 +103,13 @@ impl Client {
         }))
     }
 
-    /// A copy of the plan in which rank `r` is called `ranks[r]`.
-    pub async fn renumber_plan(&self, id: &str, ranks: &[usize]) -> Result<v1::PlanSummary, Error> {
-        let ranks = ranks.iter().map(|&rank| rank as u32).collect();
-        let call = v1::RenumberPlanRequest { id: id.into(), ranks };
+    /// A copy, in the request's own numbering, of a plan for it in the canonical one.
+    pub async fn renumber_plan(
+        &self,
+        id: &str,
+        request: &collsynth_model::Request,
+    ) -> Result<v1::PlanSummary, Error> {
+        let call = v1::RenumberPlanRequest { id: id.into(), request: Some(request.into()) };
         self.reply(self.planner().renumber_plan(call).await)?.plan.ok_or(Error::Incomplete)
     }
 

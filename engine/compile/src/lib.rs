@@ -105,10 +105,8 @@ impl fmt::Display for Options {
         let Self { phases, lanes, split, max_count, .. } = self;
         let (protocol, tile) = (self.protocol.name(), format_size(self.tile_bytes.into()));
         let paired = if self.paired { ", paired" } else { "" };
-        write!(
-            f,
-            "{protocol}, tile {tile}, phases {phases}, lanes {lanes}, split {split}, message {max_count}{paired}"
-        )
+        write!(f, "{protocol}, tile {tile}, phases {phases}, lanes {lanes}, ")?;
+        write!(f, "split {split}, message {max_count}{paired}")
     }
 }
 

@@ -1,7 +1,7 @@
 //! A plan for other rank numbers. Ranks own parts of the buffers, so chunks that were neighbours
 //! may be so no longer. If a step spans such parts, the schedule is compiled again.
 
-use collsynth_compile::{CompileError, Options, compile};
+use collsynth_compile::{Options, compile};
 use collsynth_model::{
     Buffer, Collective, Kind, Plan, Program, Rank, Request, Schedule, Slot, Transfer,
 };
@@ -9,31 +9,19 @@ use collsynth_target::{TargetError, reprice, target_of};
 use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
 
-#[derive(Debug, thiserror::Error)]
-pub enum RenumberError {
-    #[error("the new ranks are not the plan's {0} ranks in another order")]
-    Ranks(usize),
-    #[error("the plan has no schedule, or its collective does not treat all ranks alike")]
-    Fixed,
-    #[error(transparent)]
-    Compile(#[from] CompileError),
-    #[error(transparent)]
-    Target(#[from] TargetError),
-}
-
 /// The plan with rank `r` called `new_rank[r]`.
-pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, RenumberError> {
+pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, TargetError> {
     let old = &plan.request.collective;
     if !new_rank.iter().copied().sorted().eq(0..old.ranks()) {
-        return Err(RenumberError::Ranks(old.ranks()));
+        return Err(TargetError::Lacks("the new ranks are not its own in another order"));
     }
-    let plan = verify(plan).map_err(TargetError::from)?;
+    let plan = verify(plan)?;
     if new_rank.is_sorted() {
         return Ok(plan);
     }
     let plan = plan.into_inner();
     if !Kind::STANDARD.contains(&plan.request.collective.kind()) {
-        return Err(RenumberError::Fixed);
+        return Err(TargetError::Lacks("its collective does not treat all ranks alike"));
     }
     plan.schedule.iter().try_for_each(|it| collsynth_compile::check(it, &plan.request.topology))?;
     let schedule = plan.schedule.as_ref().map(|schedule| permuted_schedule(schedule, new_rank));
@@ -41,22 +29,20 @@ pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, Renum
     let program = match permuted_program(&plan.program, new_rank) {
         Some(program) => program,
         None => {
-            let schedule = schedule.as_ref().ok_or(RenumberError::Fixed)?;
+            let schedule =
+                schedule.as_ref().ok_or(TargetError::Lacks("it has no schedule to renumber"))?;
             let Program { in_place, protocol, tile_bytes, chunks, .. } = plan.program;
-            let (split, layout) =
-                ((chunks / schedule.chunks).max(1), Options::of_layout(plan.layout));
-            compile(
-                schedule,
-                &topology,
-                &Options { in_place, protocol, tile_bytes, split, ..layout },
-            )?
+            let split = (chunks / schedule.chunks).max(1);
+            let layout = Options::of_layout(plan.layout);
+            let options = Options { in_place, protocol, tile_bytes, split, ..layout };
+            compile(schedule, &topology, &options)?
         }
     };
     // A sketch names GPUs by their old numbers.
     let collective = program.collective.clone();
     let request = Request { topology, collective, sketch: None, ..plan.request };
     target_of(request.runtime).accept(&program, &request)?;
-    Ok(verify(reprice(Plan { request, program, schedule, ..plan })?).map_err(TargetError::from)?)
+    Ok(verify(reprice(Plan { request, program, schedule, ..plan })?)?)
 }
 
 /// The very same steps, for a right program of a standard collective. `None` if one of them spans

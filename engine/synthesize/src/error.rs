@@ -1,8 +1,7 @@
 //! Why a request gets no plan.
 
-use collsynth_compile::CompileError;
 use collsynth_model::Runtime;
-use collsynth_target::TargetError;
+use collsynth_target::{Limits, TargetError};
 
 use crate::sketch;
 
@@ -17,13 +16,13 @@ pub enum SynthesisError {
     #[error("the method `{0}` cannot obey a sketch: leave out one of the two")]
     IgnoresSketch(String),
     #[error("no plan was found within the limits of the runtime `{0}`: {1}")]
-    BeyondLimits(Runtime, String),
+    BeyondLimits(Runtime, Limits),
+    #[error("the plan has no schedule to compile again, and {0}")]
+    NoSchedule(TargetError),
     #[error("the sketch is impossible: {0}")]
     Sketch(sketch::Impossible),
     #[error(transparent)]
     Target(#[from] TargetError),
-    #[error(transparent)]
-    Compile(#[from] CompileError),
 }
 
 impl From<sketch::Impossible> for SynthesisError {
@@ -37,7 +36,6 @@ impl SynthesisError {
     pub fn is_bad_request(&self) -> bool {
         match self {
             Self::Target(error) => error.is_refusal(),
-            Self::Compile(_) => false,
             _ => true,
         }
     }

@@ -15,7 +15,7 @@ mod stages;
 mod waves;
 
 pub use error::SynthesisError;
-pub use job::{JobError, Misfit, quick_for_job, refit_for_job};
+pub use job::{quick_for_job, refit_for_job};
 pub use methods::{METHODS, Method};
 pub use range::{Stretch, cover, sizes_to_cover};
 pub use search::{Effort, Ending, Search, Trace};

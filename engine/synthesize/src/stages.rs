@@ -83,7 +83,13 @@ pub(crate) fn first_plan(
         return Ok((prove(best.into_plan(&pricing))?, trace));
     }
     let (best, trace) = search_as(&asked, false)?;
-    Ok((prove(best.ok_or_else(|| beyond_limits(request, target))?.into_plan(&pricing))?, trace))
+    Ok((
+        prove(
+            best.ok_or(SynthesisError::BeyondLimits(request.runtime, target.limits()))?
+                .into_plan(&pricing),
+        )?,
+        trace,
+    ))
 }
 
 /// Where a message spans parts that are no neighbours in the caller's numbering, the schedule is
@@ -94,16 +100,16 @@ fn numbered_back(
     pricing: &Pricing,
     effort: Effort,
     trace: &mut Trace,
-) -> Result<Option<Found>, SynthesisError> {
+) -> Result<Option<Found>, TargetError> {
     let schedule = permuted_schedule(&found.schedule, original);
     if let Some(program) = permuted_program(&found.program, original) {
-        let prediction = pricing.predict(&program).map_err(TargetError::from)?;
+        let prediction = pricing.predict(&program)?;
         return Ok(Some(Found { schedule, program, prediction, ..found }));
     }
     trace.lines.push("its messages span parts, so it is compiled again for these numbers".into());
     let mut search = Search::new(Pricing::new(pricing.request, pricing.target), effort);
-    search.add(&Given(found.method), [schedule]);
-    let best = search.best()?;
+    search.add(&Given, [schedule]);
+    let best = search.best()?.map(|best| Found { method: found.method, ..best });
     trace.lines.append(&mut search.trace.lines);
     Ok(best)
 }
@@ -144,10 +150,6 @@ pub fn plan_schedule(
     Ok(verify(plan).map_err(TargetError::from)?)
 }
 
-fn beyond_limits(request: &Request, target: &dyn Target) -> SynthesisError {
-    SynthesisError::BeyondLimits(request.runtime, target.limits_in_words())
-}
-
 pub(crate) fn compile_given(
     request: &Request,
     target: &dyn Target,
@@ -158,11 +160,12 @@ pub(crate) fn compile_given(
     if schedule.collective != request.collective {
         return Err(TargetError::OtherRequest.into());
     }
-    collsynth_compile::check(&schedule, &request.topology)?;
+    collsynth_compile::check(&schedule, &request.topology).map_err(TargetError::from)?;
     let mut search = Search::new(Pricing::new(request, target), effort);
-    search.add(&Given(""), [schedule]);
-    let best = search.best()?.ok_or_else(|| beyond_limits(request, target))?;
-    Ok(best.into_plan_by(method, &search.pricing))
+    search.add(&Given, [schedule]);
+    let best =
+        search.best()?.ok_or(SynthesisError::BeyondLimits(request.runtime, target.limits()))?;
+    Ok(Found { method: method.into(), ..best }.into_plan(&search.pricing))
 }
 
 /// Whether the deep stage has nothing left to gain.

@@ -4,7 +4,7 @@ use collsynth_compile::Options;
 use collsynth_model::{Program, Protocol, RankProgram, Request, Runtime};
 use collsynth_simulate::{CostTable, GpuCosts};
 
-use crate::{LARGEST_MESSAGE, Limits, MOST_BLOCKS, Target, TargetError};
+use crate::{LARGEST_MESSAGE, Limits, MOST_BLOCKS, Target};
 
 /// A rank's room for all its incoming FIFOs under Simple.
 const JOB_FIFO_BYTES: u64 = 32 << 20;
@@ -53,21 +53,8 @@ impl Target for Kernel {
     /// Where blocks are not scarce, one is left for copies.
     fn limits(&self) -> Limits {
         let (blocks, talking_blocks) = (self.blocks, self.blocks - usize::from(!self.in_job));
-        Limits {
-            blocks,
-            talking_blocks,
-            channels: u32::MAX,
-            steps_per_block: usize::MAX,
-            steps_per_rank: usize::MAX,
-        }
-    }
-
-    fn limits_in_words(&self) -> String {
-        format!("{} blocks on a rank", self.blocks)
-    }
-
-    fn admit(&self, _: &Request) -> Result<(), TargetError> {
-        Ok(())
+        let (steps_per_block, steps_per_rank) = (usize::MAX, usize::MAX);
+        Limits { blocks, talking_blocks, channels: u32::MAX, steps_per_block, steps_per_rank }
     }
 
     fn options(&self, request: &Request) -> Options {
@@ -83,17 +70,10 @@ impl Target for Kernel {
         LARGEST_MESSAGE.min(room.unwrap_or(u64::MAX))
     }
 
-    /// In a job, this cuts the tile down until FIFOs and scratch fit.
-    fn fit(&self, program: &mut Program, _: &Request) -> Result<(), TargetError> {
-        if self.in_job {
-            let tiles = program.ranks.iter().map(|rank| largest_tile(rank, program.protocol));
-            let most = tiles.min().unwrap_or(u64::MAX);
-            program.tile_bytes = (most - most % LINE_BYTES).min(program.tile_bytes.into()) as u32;
-        }
-        match program.tile_bytes {
-            0 => Err(TargetError::BeyondLimits("its scratch or its messages are too long".into())),
-            _ => Ok(()),
-        }
+    fn largest_tile(&self, program: &Program) -> u64 {
+        let ranks = program.ranks.iter().filter(|_| self.in_job);
+        let most = ranks.map(|rank| largest_tile(rank, program.protocol)).min();
+        most.map_or(u64::MAX, |most| most - most % LINE_BYTES)
     }
 }
 

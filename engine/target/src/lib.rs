@@ -8,13 +8,15 @@ mod kernel;
 mod msccl;
 mod price;
 
-use collsynth_compile::Options;
+use std::fmt;
+
+use collsynth_compile::{CompileError, Options};
 use collsynth_formats::msccl_xml::ExportError;
-use collsynth_model::{Kind, Program, Request, Runtime};
+use collsynth_model::{Kind, Program, RankProgram, Request, Runtime};
 use collsynth_simulate::{CostTable, SimulateError};
 use collsynth_verify::Fault;
 pub use kernel::in_job;
-pub use price::{MOST_SCRATCH, Pricing, adopt, prove, reprice, simulate};
+pub use price::{MOST_SCRATCH, Pricing, adopt, prove, reprice};
 
 /// Blocks spin on each other, so all must be resident at once. Every GPU has room for this many.
 pub const MOST_BLOCKS: usize = 64;
@@ -28,26 +30,30 @@ const LARGEST_MESSAGE: u64 = 4 << 20;
 pub trait Target: Sync {
     fn costs(&self) -> &'static CostTable;
     fn limits(&self) -> Limits;
-    /// The limits that a user can run into, as a phrase.
-    fn limits_in_words(&self) -> String;
     /// Refuses at once what no program can do.
-    fn admit(&self, request: &Request) -> Result<(), TargetError>;
+    fn admit(&self, _: &Request) -> Result<(), TargetError> {
+        Ok(())
+    }
     /// The options that are not for the search to choose.
-    fn options(&self, request: &Request) -> Options;
+    fn options(&self, request: &Request) -> Options {
+        Options { in_place: request.in_place, ..Options::default() }
+    }
     /// The tile sizes worth trying, largest first.
     fn tiles(&self) -> &'static [u32];
     /// The most bytes in a message to a rank that has this many incoming connections. 0 allows only
     /// single chunks.
     fn largest_message(&self, options: &Options, connections: usize) -> u64;
-    /// Makes a compiled program fit, if it can, and otherwise says why it does not.
-    fn fit(&self, program: &mut Program, request: &Request) -> Result<(), TargetError>;
+    /// The largest tile with which it can run the program.
+    fn largest_tile(&self, _: &Program) -> u64 {
+        u64::MAX
+    }
     /// The last word on a program that fits. It may be slow, so only a search's leaders get it.
     fn accept(&self, _: &Program, _: &Request) -> Result<(), TargetError> {
         Ok(())
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// On a rank.
     pub blocks: usize,
@@ -56,6 +62,35 @@ pub struct Limits {
     pub channels: u32,
     pub steps_per_block: usize,
     pub steps_per_rank: usize,
+}
+
+impl fmt::Display for Limits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { blocks, steps_per_block, steps_per_rank, .. } = self;
+        write!(f, "{blocks} blocks on a rank")?;
+        match *steps_per_rank {
+            usize::MAX => Ok(()),
+            _ => write!(
+                f,
+                ", {steps_per_block} steps in a block, and {steps_per_rank} XML elements for a rank"
+            ),
+        }
+    }
+}
+
+/// Cuts the program's tile down if need be, and fails if the program is beyond the target's limits.
+pub fn fit(target: &dyn Target, program: &mut Program) -> Result<(), TargetError> {
+    let (limits, tile_bytes) = (target.limits(), target.largest_tile(program));
+    program.tile_bytes = tile_bytes.min(program.tile_bytes.into()) as u32;
+    let steps = |rank: &RankProgram| rank.blocks.iter().map(|it| it.steps.len()).sum::<usize>();
+    let fits = program.most_blocks_on_a_rank() <= limits.blocks
+        && program.most_steps_in_a_block() <= limits.steps_per_block
+        && program.ranks.iter().all(|rank| steps(rank) <= limits.steps_per_rank);
+    match (fits, tile_bytes) {
+        (false, _) => Err(TargetError::BeyondLimits(limits)),
+        (_, 0) => Err(TargetError::NoRoom),
+        _ => Ok(()),
+    }
 }
 
 pub fn target_of(runtime: Runtime) -> &'static dyn Target {
@@ -84,7 +119,9 @@ pub enum TargetError {
     )]
     Indivisible { runtime: Runtime, chunks: u32, count: u64 },
     #[error("the program is beyond the runtime's limits: {0}")]
-    BeyondLimits(String),
+    BeyondLimits(Limits),
+    #[error("the program has more scratch or longer messages than there is room for")]
+    NoRoom,
     #[error(transparent)]
     Unloadable(#[from] ExportError),
     #[error("the program is for another collective, or another placement, than the request")]
@@ -95,6 +132,8 @@ pub enum TargetError {
     SumOrder,
     #[error(transparent)]
     Simulate(#[from] SimulateError),
+    #[error(transparent)]
+    Compile(#[from] CompileError),
     #[error("the program is wrong: {0}")]
     Wrong(Fault),
 }
@@ -108,7 +147,8 @@ impl From<Fault> for TargetError {
 impl TargetError {
     /// Whether the runtime cannot do what was asked, where otherwise the program is at fault.
     pub fn is_refusal(&self) -> bool {
-        !matches!(self, Self::Lacks(_) | Self::SumOrder | Self::Simulate(_) | Self::Wrong(_))
+        use TargetError::{Compile, Lacks, Simulate, SumOrder, Wrong};
+        !matches!(self, Compile(_) | Lacks(_) | Simulate(_) | SumOrder | Wrong(_))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use collsynth_compile::Options;
 use collsynth_formats::msccl_xml::{Dialect, MOST_ELEMENTS, MOST_RANKS, check_loads, has_kind};
-use collsynth_model::{Program, RankProgram, Request, Runtime, graph};
+use collsynth_model::{Program, Request, Runtime, graph};
 use collsynth_simulate::{CostTable, GpuCosts};
 use collsynth_verify::verify;
 
@@ -29,21 +29,8 @@ impl Target for Msccl {
 
     fn limits(&self) -> Limits {
         let Dialect { channels, steps_per_block, .. } = Dialect::of(self.0);
-        Limits {
-            blocks: MOST_BLOCKS,
-            talking_blocks: MOST_BLOCKS - 1,
-            channels,
-            steps_per_block,
-            steps_per_rank: MOST_ELEMENTS,
-        }
-    }
-
-    fn limits_in_words(&self) -> String {
-        let steps = Dialect::of(self.0).steps_per_block;
-        format!(
-            "{MOST_BLOCKS} blocks on a rank, {steps} steps in a block, and {MOST_ELEMENTS} XML \
-             elements for a rank"
-        )
+        let (blocks, steps_per_rank) = (MOST_BLOCKS, MOST_ELEMENTS);
+        Limits { blocks, talking_blocks: blocks - 1, channels, steps_per_block, steps_per_rank }
     }
 
     fn admit(&self, request: &Request) -> Result<(), TargetError> {
@@ -59,10 +46,6 @@ impl Target for Msccl {
         check_transfers(request, gpus * MOST_ELEMENTS / 2, hops)
     }
 
-    fn options(&self, request: &Request) -> Options {
-        Options { in_place: request.in_place, ..Options::default() }
-    }
-
     /// The XML has no tile size.
     fn tiles(&self) -> &'static [u32] {
         &[1 << 20]
@@ -71,16 +54,6 @@ impl Target for Msccl {
     /// Two blocks that both send a step in pieces before they receive would deadlock.
     fn largest_message(&self, options: &Options, _: usize) -> u64 {
         if options.paired { 0 } else { LARGEST_MESSAGE }
-    }
-
-    fn fit(&self, program: &mut Program, _: &Request) -> Result<(), TargetError> {
-        let steps = |rank: &RankProgram| rank.blocks.iter().map(|b| b.steps.len()).sum::<usize>();
-        if program.ranks.iter().any(|rank| steps(rank) > MOST_ELEMENTS)
-            || program.most_steps_in_a_block() > Dialect::of(self.0).steps_per_block
-        {
-            return Err(TargetError::BeyondLimits(self.limits_in_words()));
-        }
-        Ok(())
     }
 
     fn accept(&self, program: &Program, request: &Request) -> Result<(), TargetError> {

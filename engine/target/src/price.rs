@@ -1,7 +1,7 @@
 //! From a program to a plan: its predicted time, its score, its bound and NCCL's time.
 
-use collsynth_model::{Layout, Plan, Program, Request, Runtime, Score, Sketch, Standing, Topology};
-use collsynth_simulate::{Prediction, SimulateError, predict_nccl};
+use collsynth_model::{Layout, Plan, Program, Request, Score, Sketch, Standing};
+use collsynth_simulate::{Prediction, SimulateError, predict_nccl, simulate};
 use collsynth_verify::{Verified, verify};
 
 use crate::bound::Limit;
@@ -34,7 +34,7 @@ impl<'a> Pricing<'a> {
 
     pub fn predict(&self, program: &Program) -> Result<Prediction, SimulateError> {
         let Request { topology, size, .. } = self.request;
-        collsynth_simulate::simulate(program, topology, *size, self.target.costs())
+        simulate(program, topology, *size, self.target.costs())
     }
 
     /// What is added to a time. `link_us` is the busiest link's time for the data alone.
@@ -56,10 +56,8 @@ impl<'a> Pricing<'a> {
         let &Prediction { time_us, hops, busiest_us } = prediction;
         let link_us = busiest_us * program.protocol.payload();
         let for_method = if method == Sketch::GREEDY_METHOD { GREEDY_SURCHARGE } else { 0.0 };
-        Score::new(
-            standing,
-            time_us * (1.0 + for_method) + self.surcharge_us(time_us, link_us, hops),
-        )
+        let surcharge_us = time_us * for_method + self.surcharge_us(time_us, link_us, hops);
+        Score::new(standing, time_us + surcharge_us)
     }
 
     /// A plan with no schedule.
@@ -81,23 +79,13 @@ impl<'a> Pricing<'a> {
 
     /// For a program that the verifier has accepted.
     pub fn price(&self, program: Program, method: &str) -> Result<Plan, TargetError> {
-        if (&program.collective, program.in_place)
-            != (&self.request.collective, self.request.in_place)
-        {
+        let Request { collective, in_place, .. } = self.request;
+        if program.collective != *collective || program.in_place != *in_place {
             return Err(TargetError::OtherRequest);
         }
         let prediction = self.predict(&program)?;
         Ok(self.plan(program, method, &prediction))
     }
-}
-
-pub fn simulate(
-    program: &Program,
-    topology: &Topology,
-    size: u64,
-    runtime: Runtime,
-) -> Result<Prediction, SimulateError> {
-    collsynth_simulate::simulate(program, topology, size, target_of(runtime).costs())
 }
 
 /// The plan with this engine's figures for its request.

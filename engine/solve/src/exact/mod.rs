@@ -28,7 +28,7 @@ use std::ops::ControlFlow;
 use collsynth_compile::compile;
 use collsynth_model::{Plan, Request};
 use collsynth_synthesize::{Effort, Method, SynthesisError, plan_schedule};
-use collsynth_target::adopt;
+use collsynth_target::{TargetError, adopt};
 use collsynth_verify::Verified;
 pub use frontier::{Frontier, Optimality, Point, Scope};
 pub use instance::{Algorithm, Instance, Verdict};
@@ -88,7 +88,8 @@ impl Algorithm {
         if self.schedule.collective == request.collective {
             return plan_schedule(request, self.schedule.clone(), self.method);
         }
-        let program = compile(&self.schedule, &request.topology, &Default::default())?;
+        let program = compile(&self.schedule, &request.topology, &Default::default())
+            .map_err(TargetError::from)?;
         Ok(adopt(request, separate::rejoin(program, &request.collective), self.method)?)
     }
 }

@@ -141,8 +141,7 @@ impl Family {
         parents
     }
 
-    /// `None` if the topology lacks a route that the family needs, or if the schedule would have
-    /// more than `most_transfers`.
+    /// `None` if the schedule would have more than `most_transfers`.
     fn schedule(
         &self,
         topology: &Topology,
@@ -165,8 +164,7 @@ impl Family {
                 .map(|tree_root| (tree_root, self.tree(gpus, tree_root.root, tree_root.direction)));
             forest::schedule(collective, chunks, trees)
         };
-        let routed = |transfer: &Transfer| topology.route(transfer.from, transfer.to).is_some();
-        schedule.transfers.iter().all(routed).then_some(schedule)
+        Some(schedule)
     }
 
     /// Each chunk goes down its sender's tree, to its one receiver.

@@ -62,11 +62,11 @@ pub trait Method: Sync {
 }
 
 /// Stands for the method of a schedule that is already there.
-pub struct Given(pub &'static str);
+pub struct Given;
 
 impl Method for Given {
     fn name(&self) -> &'static str {
-        self.0
+        "the same schedule"
     }
 
     fn offer(&self, _: &mut Search) {}

@@ -34,6 +34,11 @@ impl Candidate {
         }
     }
 
+    /// One with another's traffic would only use up trials.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.traffic.is_like(&other.traffic) && self.schedule.chunks == other.schedule.chunks
+    }
+
     /// Its time if nothing but links and hops cost any.
     pub fn ideal_us(&self) -> f64 {
         self.link_us + self.latency_us

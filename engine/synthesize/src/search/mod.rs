@@ -16,8 +16,9 @@ use collsynth_target::{Pricing, TargetError, prove};
 use collsynth_verify::Verified;
 pub use effort::Effort;
 pub use options::first_options;
+use trials::Trials;
 
-use crate::{Method, SynthesisError, divide, is_finished};
+use crate::{Method, divide, is_finished};
 
 /// A new plan must be better by this factor to replace one that users may already hold.
 const WORTH_REPLACING: f64 = 1.005;
@@ -54,7 +55,7 @@ pub struct Trace {
 /// A schedule with its best program.
 pub struct Found {
     pub schedule: Schedule,
-    pub method: &'static str,
+    pub method: String,
     pub leaves_sum_order_open: bool,
     pub options: Options,
     pub program: Program,
@@ -63,13 +64,8 @@ pub struct Found {
 
 impl Found {
     pub fn into_plan(self, pricing: &Pricing) -> Plan {
-        let method = self.method;
-        self.into_plan_by(method, pricing)
-    }
-
-    pub fn into_plan_by(self, method: &str, pricing: &Pricing) -> Plan {
         let (schedule, layout) = (Some(self.schedule), self.options.layout());
-        Plan { schedule, layout, ..pricing.plan(self.program, method, &self.prediction) }
+        Plan { schedule, layout, ..pricing.plan(self.program, &self.method, &self.prediction) }
     }
 }
 
@@ -127,12 +123,7 @@ impl<'a> Search<'a> {
                     method: method.name(),
                     ..Candidate::new(&self.pricing, schedule)
                 };
-                // One with another's traffic would only use up tries.
-                let is_like = |known: &Candidate| {
-                    known.traffic.is_like(&new.traffic)
-                        && known.schedule.chunks == new.schedule.chunks
-                };
-                if !self.candidates.iter().any(is_like) {
+                if self.candidates.iter().all(|known| !known.is_like(&new)) {
                     self.candidates.push(new);
                 }
             }
@@ -144,11 +135,10 @@ impl<'a> Search<'a> {
     }
 
     /// Tries what has been added.
-    pub(crate) fn best(&mut self) -> Result<Option<Found>, SynthesisError> {
+    pub(crate) fn best(&mut self) -> Result<Option<Found>, TargetError> {
         let to_beat_us = self.to_beat.cost_to_beat_us() / WORTH_REPLACING;
         let candidates = std::mem::take(&mut self.candidates);
-        trials::Trials::new(&self.pricing, &self.effort, candidates)
-            .best(to_beat_us, &mut self.trace)
+        Trials::new(&self.pricing, &self.effort, candidates).best(to_beat_us, &mut self.trace)
     }
 
     /// In the deep stage: tries what has been added, and reports a plan that is worth replacing the
@@ -166,7 +156,7 @@ impl<'a> Search<'a> {
         if self.is_over() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
-    fn try_to_publish(&mut self) -> Result<(), SynthesisError> {
+    fn try_to_publish(&mut self) -> Result<(), TargetError> {
         let Some(found) = self.best()? else { return Ok(()) };
         let (is_open, plan) = (found.leaves_sum_order_open, found.into_plan(&self.pricing));
         let to_beat_us = self.to_beat.cost_to_beat_us();

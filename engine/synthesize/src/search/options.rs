@@ -47,11 +47,11 @@ pub fn first_options(pricing: &Pricing, candidate: &Candidate, gap: f64) -> Vec<
         for (paired, protocol) in iproduct!([false, true], Protocol::SAFE) {
             let outline = Options { protocol, phases, paired, ..base };
             let widths = widths.iter().map(|(lanes, blocks)| (*lanes, blocks.count(paired)));
-            let all = (widths.filter(|&(lanes, blocks)| phased.fits(lanes, blocks))).flat_map(
-                |(lanes, blocks)| phased.completions(Options { lanes, ..outline }, blocks),
-            );
-            let best =
-                all.min_by(|a, b| rank(a).partial_cmp(&rank(b)).expect("guesses are numbers"));
+            let complete =
+                |(lanes, blocks)| phased.completions(Options { lanes, ..outline }, blocks);
+            let all =
+                widths.filter(|&(lanes, blocks)| phased.fits(lanes, blocks)).flat_map(complete);
+            let best = all.reduce(|best, next| if rank(&next) < rank(&best) { next } else { best });
             found.extend(best.map(|best| (best.0, rank(&best).0)));
         }
     }
@@ -138,11 +138,8 @@ impl<'a> Phased<'a> {
         let costs = Protocol::SAFE.map(|protocol| {
             let costs = Costs::new(target.costs(), &request.topology, protocol);
             let flight_us = |&(kind, latency_us): &(_, f64)| costs.flight_us(kind, latency_us);
-            let flights = pipeline
-                .phases
-                .iter()
-                .map(|phase| phase.slowest_routes.iter().map(flight_us).sum());
-            (protocol, costs, flights.collect())
+            let of_phase = |phase: &Phase| phase.slowest_routes.iter().map(flight_us).sum();
+            (protocol, costs, pipeline.phases.iter().map(of_phase).collect())
         });
         let (is_relay, most_chunks) = (pipeline.is_relay(), request.most_chunks());
         Self { pricing, candidate, is_relay, pipeline, copies, most_chunks, costs }

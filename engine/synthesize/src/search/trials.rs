@@ -6,12 +6,11 @@
 use collsynth_compile::{Options, compile};
 use collsynth_model::{Program, Protocol, Score, Standing};
 use collsynth_simulate::{Prediction, replayed_tiles};
-use collsynth_target::{Pricing, TargetError};
+use collsynth_target::{Pricing, TargetError, fit};
 use itertools::Itertools;
 
 use super::options::{CHANGES, first_options, fitted, neighbours};
 use super::{Candidate, Effort, Ending, Found, Trace};
-use crate::SynthesisError;
 
 /// Compiling a transfer takes about as long as simulating this many steps.
 const STEPS_PER_TRANSFER: usize = 4;
@@ -61,7 +60,7 @@ impl<'a> Trials<'a> {
         mut self,
         to_beat_us: f64,
         trace: &mut Trace,
-    ) -> Result<Option<Found>, SynthesisError> {
+    ) -> Result<Option<Found>, TargetError> {
         let effort = self.effort;
         // A candidate gets its options only once it could be the next to try.
         let least = (0..self.candidates.len()).map(|index| (index, self.least_cost_us(index, 1.0)));
@@ -80,26 +79,18 @@ impl<'a> Trials<'a> {
             };
             if let Some((candidate, _)) = unopened.pop_if(is_due) {
                 let first = first_options(self.pricing, &self.candidates[candidate], effort.gap);
-                let trial = |(options, guess_us): (Options, f64)| Trial {
-                    candidate,
-                    options,
-                    guess_us,
-                    change: None,
-                    style: (options.paired, options.protocol),
-                };
-                self.waiting.extend(first.into_iter().map(trial));
+                for (options, guess_us) in first {
+                    let style = (options.paired, options.protocol);
+                    self.waiting.push(Trial { candidate, options, guess_us, change: None, style });
+                }
                 continue;
             }
-            let Some((next, _)) =
-                next.filter(|&(_, us)| !has_lead || us <= lead_us * effort.hopeless)
-            else {
-                break;
-            };
+            let has_hope = |&(_, us): &(_, f64)| !has_lead || us <= lead_us * effort.hopeless;
+            let Some((next, _)) = next.filter(has_hope) else { break };
             let trial = self.waiting.remove(next);
             let least_us = self.least_cost_us(trial.candidate, trial.options.protocol.payload());
-            let Some(trial) = could_win(least_us).then(|| self.completed(trial)).flatten() else {
-                continue;
-            };
+            let trial = could_win(least_us).then(|| self.completed(trial));
+            let Some(trial) = trial.flatten() else { continue };
             let (work, old_score) = (self.work(&trial), self.leading_score());
             let is_too_dear =
                 if has_lead { spent + work / 2 > allowed } else { spent > MOST_STEPS };
@@ -120,6 +111,7 @@ impl<'a> Trials<'a> {
         Ok(self.leader.map(|(Trial { candidate, options, .. }, _, program, prediction)| {
             let Candidate { schedule, method, leaves_sum_order_open, .. } =
                 self.candidates.swap_remove(candidate);
+            let method = method.into();
             Found { schedule, method, leaves_sum_order_open, options, program, prediction }
         }))
     }
@@ -196,7 +188,7 @@ impl<'a> Trials<'a> {
     }
 
     /// Returns a line for the trace.
-    fn run(&mut self, trial: Trial) -> Result<String, SynthesisError> {
+    fn run(&mut self, trial: Trial) -> Result<String, TargetError> {
         let (request, candidate) = (self.pricing.request, &self.candidates[trial.candidate]);
         let (chunks, steps) = (candidate.schedule.chunks, candidate.traffic.steps());
         let line =
@@ -231,10 +223,7 @@ impl<'a> Trials<'a> {
         method: &str,
     ) -> Result<(Prediction, Score), TargetError> {
         let Pricing { request, target, .. } = self.pricing;
-        if program.most_blocks_on_a_rank() > target.limits().blocks {
-            return Err(TargetError::BeyondLimits(target.limits_in_words()));
-        }
-        target.fit(program, request)?;
+        fit(*target, program)?;
         let prediction = self.pricing.predict(program)?;
         let score = self.pricing.score(program, method, &prediction);
         if score < self.leading_score() {

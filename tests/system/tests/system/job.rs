@@ -3,7 +3,9 @@
 use collsynth_agent::wrong_elements_on_host;
 use collsynth_model::{Collective, Kind, Plan, Program, Protocol, Request, Runtime};
 use collsynth_proto::{decode_plan, encode_plan};
-use collsynth_synthesize::{JobError, Misfit, quick, quick_for_job, refit_for_job};
+use collsynth_synthesize::SynthesisError::{BeyondLimits, NoSchedule};
+use collsynth_synthesize::{quick, quick_for_job, refit_for_job};
+use collsynth_target::TargetError;
 use collsynth_verify::{Verified, verify};
 use fastrand::Rng;
 use itertools::iproduct;
@@ -67,9 +69,9 @@ fn too_few_blocks_are_an_error() {
     let request = request(&line, Kind::Allreduce, 1 << 20);
     assert_fits(&quick_for_job(&request, 2).unwrap(), 2);
     for most_blocks in [0, 1] {
-        assert!(matches!(quick_for_job(&request, most_blocks), Err(JobError::NoPlan(_))));
+        assert!(matches!(quick_for_job(&request, most_blocks), Err(BeyondLimits(..))));
     }
-    assert!(matches!(refit_for_job(&quick(&request).unwrap(), 1), Err(JobError::TooWide(1))));
+    assert!(matches!(refit_for_job(&quick(&request).unwrap(), 1), Err(BeyondLimits(..))));
 }
 
 #[test]
@@ -96,8 +98,10 @@ fn a_plan_without_a_schedule_can_change_only_its_tile() {
     assert_fits(&plan, 32);
     assert!(plan.program.ranks == submitted.program.ranks);
     let too_wide = refit_for_job(&submitted, 1);
-    assert!(matches!(too_wide, Err(JobError::Fixed(Misfit::Blocks { limit: 1, .. }))));
+    assert!(matches!(too_wide, Err(NoSchedule(TargetError::BeyondLimits(_)))));
 
     let in_place = bare(quick(&Request { in_place: true, ..request }).unwrap(), 1024);
-    assert!(matches!(refit_for_job(&in_place, 64), Err(JobError::Fixed(Misfit::Placement))));
+    assert!(
+        matches!(refit_for_job(&in_place, 64), Err(NoSchedule(TargetError::Lacks(lack))) if lack.contains("in place"))
+    );
 }

@@ -22,7 +22,8 @@ use std::time::Duration;
 
 use collsynth_model::{Collective, Kind, Plan, Request, Runtime, Topology};
 use collsynth_simulate::Prediction;
-use collsynth_target::simulate;
+use collsynth_simulate::simulate;
+use collsynth_target::target_of;
 use collsynth_topology::{Options, named_with};
 use collsynth_verify::Verified;
 use needs::path_from;
@@ -40,7 +41,13 @@ fn request(topology: &Topology, kind: Kind, size: u64) -> Request {
 }
 
 fn prediction(plan: &Plan) -> Prediction {
-    simulate(&plan.program, &plan.request.topology, plan.request.size, Runtime::Agent).unwrap()
+    simulate(
+        &plan.program,
+        &plan.request.topology,
+        plan.request.size,
+        target_of(Runtime::Agent).costs(),
+    )
+    .unwrap()
 }
 
 /// The share of the bound that the plan's busiest link allows.
