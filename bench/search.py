@@ -18,7 +18,13 @@ def cases(program: Path, mode: str) -> dict[str, Any]:
 
 def report(title: str, ratios: list[float], limit: float) -> None:
     over = sum(ratio > limit for ratio in ratios)
-    row(title, len(ratios), f"{geometric_mean(ratios):.3f}", f"{max(ratios):.3f}", f"{over} over {limit}")
+    row(
+        title,
+        len(ratios),
+        f"{geometric_mean(ratios):.3f}",
+        f"{max(ratios):.3f}",
+        f"{over} over {limit}",
+    )
 
 
 def main() -> None:

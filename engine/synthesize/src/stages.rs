@@ -77,6 +77,7 @@ pub(crate) fn first_plan(
 
     if !named.is_some_and(|method| method.joins_parts())
         && let Some((renumbered, original)) = canonical_request(&asked)
+        && !is_numbered_alike(&renumbered, request)
         && let (Some(best), mut trace) = search_as(&renumbered, true)?
         && let Some(best) = numbered_back(best, &original, &pricing, effort, &mut trace)?
     {
@@ -90,6 +91,14 @@ pub(crate) fn first_plan(
         )?,
         trace,
     ))
+}
+
+fn is_numbered_alike(one: &Request, other: &Request) -> bool {
+    let route = |it: &Request, (from, to)| {
+        it.topology.route(from, to).map(|it| (it.bandwidth, it.uses.len()))
+    };
+    let mut pairs = itertools::iproduct!(0..one.topology.gpus(), 0..one.topology.gpus());
+    one.collective == other.collective && pairs.all(|pair| route(one, pair) == route(other, pair))
 }
 
 /// Where a message spans parts that are no neighbours in the caller's numbering, the schedule is

@@ -11,8 +11,6 @@ use itertools::{Itertools, iproduct};
 use super::candidate::Candidate;
 use crate::divide;
 
-/// The kinds of [`neighbours`].
-pub const CHANGES: usize = 17;
 /// About evenly spaced in ratio, with the counts that divide a GPU's blocks among few peers.
 const PHASES: [u32; 9] = [1, 2, 3, 4, 5, 6, 8, 12, 16];
 const LANES: [u32; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 48];
@@ -66,7 +64,7 @@ pub fn neighbours(
     from: Options,
     longest: u32,
     chunk_bytes: u64,
-) -> [Option<Options>; CHANGES] {
+) -> [Option<Options>; 17] {
     let Options { lanes, split, phases, paired, tile_bytes, .. } = from;
     // A split that gave each lane a piece goes on doing so.
     let with_lanes =

@@ -8,8 +8,9 @@ use collsynth_model::{Program, Protocol, Score, Standing};
 use collsynth_simulate::{Prediction, replayed_tiles};
 use collsynth_target::{Pricing, TargetError, fit};
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
-use super::options::{CHANGES, first_options, fitted, neighbours};
+use super::options::{first_options, fitted, neighbours};
 use super::{Candidate, Effort, Ending, Found, Trace};
 
 /// Compiling a transfer takes about as long as simulating this many steps.
@@ -44,15 +45,15 @@ pub struct Trials<'a> {
     waiting: Vec<Trial>,
     /// With their times and scores, if they fitted.
     tried: Vec<(Trial, Option<(f64, Score)>)>,
-    /// For each change, how often it has failed since it last gained.
-    failures: [i32; CHANGES],
+    /// For each method and change, how often it has failed since it last gained.
+    failures: FxHashMap<(&'static str, usize), i32>,
     leader: Option<(Trial, Score, Program, Prediction)>,
 }
 
 impl<'a> Trials<'a> {
     pub fn new(pricing: &'a Pricing<'a>, effort: &'a Effort, candidates: Vec<Candidate>) -> Self {
-        let (waiting, tried) = (Vec::new(), Vec::new());
-        Self { pricing, effort, candidates, waiting, tried, failures: [0; CHANGES], leader: None }
+        let (waiting, tried, failures) = Default::default();
+        Self { pricing, effort, candidates, waiting, tried, failures, leader: None }
     }
 
     /// Leaves out what could not cost less than `to_beat_us`.
@@ -65,7 +66,7 @@ impl<'a> Trials<'a> {
         // A candidate gets its options only once it could be the next to try.
         let least = (0..self.candidates.len()).map(|index| (index, self.least_cost_us(index, 1.0)));
         let mut unopened = least.rev().sorted_by(|a, b| b.1.total_cmp(&a.1)).collect_vec();
-        let (mut spent, mut allowed) = (0, 0);
+        let (mut spent, mut allowed, mut by_method) = (0, 0, FxHashMap::<_, usize>::default());
         trace.ending = Ending::NothingLeft;
         while !effort.is_over() {
             let has_lead = self.leading_score().standing() == Standing::Regular;
@@ -89,17 +90,20 @@ impl<'a> Trials<'a> {
             let Some((next, _)) = next.filter(has_hope) else { break };
             let trial = self.waiting.remove(next);
             let least_us = self.least_cost_us(trial.candidate, trial.options.protocol.payload());
-            let trial = could_win(least_us).then(|| self.completed(trial));
-            let Some(trial) = trial.flatten() else { continue };
             let (work, old_score) = (self.work(&trial), self.leading_score());
-            let is_too_dear =
-                if has_lead { spent + work / 2 > allowed } else { spent > MOST_STEPS };
-            if is_too_dear {
+            // Each method has some work of its own, so that it does about as well as it would alone.
+            let own = by_method.entry(self.candidates[trial.candidate].method).or_default();
+            let is_afforded = match has_lead {
+                true => spent + work / 2 <= allowed || *own + work / 2 <= effort.steps,
+                false => spent <= MOST_STEPS,
+            };
+            if could_win(least_us) && !is_afforded {
                 trace.ending = Ending::OutOfWork;
-                // A cheaper one may still be afforded.
-                if spent >= allowed { break } else { continue }
             }
+            let trial = (could_win(least_us) && is_afforded).then(|| self.completed(trial));
+            let Some(trial) = trial.flatten() else { continue };
             trace.lines.push(self.run(trial)?);
+            *own += work;
             spent += work;
             if self.leading_score() < old_score {
                 // The budget is for improving on the first program that will do.
@@ -131,31 +135,28 @@ impl<'a> Trials<'a> {
         self.cost_us(candidate, latency_us.max(link_us / payload))
     }
 
-    /// An untried candidate is credited with the least error of any other. But that another
-    /// method's guess was too low says nothing about its own.
+    /// An untried candidate is credited with the least error of any other of its method and style.
     fn promise_us(&self, trial: &Trial) -> f64 {
+        let method = |trial: &Trial| self.candidates[trial.candidate].method;
         if let Some(change) = trial.change {
-            let doubt = DOUBT.powi(self.failures[change]);
-            return self.cost_us(trial.candidate, trial.guess_us * doubt);
+            let failures = self.failures.get(&(method(trial), change)).copied().unwrap_or(0);
+            return self.cost_us(trial.candidate, trial.guess_us * DOUBT.powi(failures));
         }
-        let alike =
-            self.tried.iter().filter(|(old, _)| old.style == trial.style && old.change.is_none());
-        let is_new = !self.tried.is_empty() && alike.clone().next().is_none();
-        let (mut own, mut doubt, mut others) = (None, 1.0, None);
-        for (old, outcome) in alike {
-            let Some(error) = outcome.map(|(time_us, _)| time_us / old.guess_us) else { continue };
-            let is_kin =
-                self.candidates[old.candidate].method == self.candidates[trial.candidate].method;
-            if old.candidate == trial.candidate {
+        let is_kin = |old: &Trial| {
+            (old.style, old.change, method(old)) == (trial.style, None, method(trial))
+        };
+        let (mut own, mut doubt, mut least) = (None, 1.0, None);
+        for (old, outcome) in self.tried.iter().filter(|(old, _)| is_kin(old)) {
+            let error = outcome.map_or(1.0, |(time_us, _)| time_us / old.guess_us);
+            least = Some(error.min(least.unwrap_or(error)));
+            if old.candidate == trial.candidate && outcome.is_some() {
                 (own, doubt) = (Some(error), doubt * DOUBT);
-            } else if is_kin || error < 1.0 {
-                others = Some(error.min(others.unwrap_or(error)));
             }
         }
-        self.cost_us(
-            trial.candidate,
-            trial.guess_us * own.or(others).unwrap_or(if is_new { CURIOSITY } else { 1.0 }) * doubt,
-        )
+        let is_new = self.tried.iter().all(|(old, _)| old.style != trial.style);
+        let error =
+            own.or(least).unwrap_or(if is_new && !self.tried.is_empty() { CURIOSITY } else { 1.0 });
+        self.cost_us(trial.candidate, trial.guess_us * error * doubt)
     }
 
     /// The leader's program serves for a trial that differs from it only in the tile.
@@ -239,7 +240,9 @@ impl<'a> Trials<'a> {
         let gains = siblings.filter_map(|&(_, outcome)| outcome).all(|(_, old)| score < old);
         self.tried.push((trial, Some((time_us, score))));
         if let Some(change) = trial.change {
-            self.failures[change] = if gains { 0 } else { self.failures[change] + 1 };
+            let failures =
+                self.failures.entry((self.candidates[trial.candidate].method, change)).or_default();
+            *failures = if gains { 0 } else { *failures + 1 };
         }
         if score.standing() != Standing::Regular {
             // Other options would not change that.
