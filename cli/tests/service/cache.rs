@@ -187,7 +187,8 @@ async fn an_operator_lists_submits_pins_bans_and_evicts() {
     let only_ring = "plan allgather -t dgx1 -s 1M --budget 0s --method ring";
     server.json(&format!("cache ban {}", id(&server.json(only_ring))));
     assert!(server.refusal(only_ring, 2).contains("banned"));
-    assert_eq!(server.json("cache stats")["banned_plans"], 2);
+    // The first ban took a plan and its copy.
+    assert_eq!(server.json("cache stats")["banned_plans"], 3);
 }
 
 #[tokio::test]
