@@ -20,8 +20,12 @@ use trials::Trials;
 
 use crate::{Method, divide, is_finished};
 
-/// A new plan must be better by this factor to replace one that users may already hold.
-const WORTH_REPLACING: f64 = 1.005;
+/// A smaller gain is not worth following up, nor replacing a plan that users may already hold.
+const NOTABLE_GAIN: f64 = 1.005;
+
+fn beats(new: Score, old: Score) -> bool {
+    new < old && new.cost_to_beat_us() * NOTABLE_GAIN <= old.cost_to_beat_us()
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ending {
@@ -136,7 +140,7 @@ impl<'a> Search<'a> {
 
     /// Tries what has been added.
     pub(crate) fn best(&mut self) -> Result<Option<Found>, TargetError> {
-        let to_beat_us = self.to_beat.cost_to_beat_us() / WORTH_REPLACING;
+        let to_beat_us = self.to_beat.cost_to_beat_us() / NOTABLE_GAIN;
         let candidates = std::mem::take(&mut self.candidates);
         Trials::new(&self.pricing, &self.effort, candidates).best(to_beat_us, &mut self.trace)
     }
@@ -159,10 +163,7 @@ impl<'a> Search<'a> {
     fn try_to_publish(&mut self) -> Result<(), TargetError> {
         let Some(found) = self.best()? else { return Ok(()) };
         let (is_open, plan) = (found.leaves_sum_order_open, found.into_plan(&self.pricing));
-        let to_beat_us = self.to_beat.cost_to_beat_us();
-        let gains =
-            to_beat_us.is_infinite() || plan.score.cost_to_beat_us() * WORTH_REPLACING < to_beat_us;
-        if plan.score >= self.to_beat || !gains {
+        if !beats(plan.score, self.to_beat) {
             return Ok(());
         }
         let plan = match prove(plan) {
