@@ -11,7 +11,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::options::{first_options, fitted, neighbours};
-use super::{Candidate, Effort, Ending, Found, Trace, beats};
+use super::{Candidate, Effort, Ending, Found, Trace};
 
 /// Compiling a transfer takes about as long as simulating this many steps.
 const STEPS_PER_TRANSFER: usize = 4;
@@ -237,7 +237,7 @@ impl<'a> Trials<'a> {
         let is_sibling =
             |other: &Trial| (other.candidate, other.style) == (trial.candidate, trial.style);
         let siblings = self.tried.iter().filter(|(old, _)| is_sibling(old));
-        let gains = siblings.filter_map(|&(_, outcome)| outcome).all(|(_, old)| beats(score, old));
+        let gains = siblings.filter_map(|&(_, outcome)| outcome).all(|(_, old)| score < old);
         self.tried.push((trial, Some((time_us, score))));
         if let Some(change) = trial.change {
             let failures =
