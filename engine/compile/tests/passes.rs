@@ -23,13 +23,9 @@ fn empty(kind: Kind, ranks: usize, chunks: u32, in_place: bool) -> Trace {
 
 fn push(trace: &mut Trace, from: At, to: At, arrival: Arrival) -> At {
     let end = |(rank, buffer, index): At| End { rank, slot: Slot { buffer, index }, block: None };
-    trace.operations.push(Operation {
-        from: end(from),
-        to: end(to),
-        count: 1,
-        arrival,
-        channel: None,
-    });
+    let (source, destination) = (end(from), end(to));
+    let operation = Operation { from: source, to: destination, count: 1, arrival, channel: None };
+    trace.operations.push(operation);
     to
 }
 
@@ -74,12 +70,8 @@ fn random(rng: &mut Rng) -> Trace {
         {
             if collective.output_address(rank, part) == Some(address) {
                 let from = holders[rng.usize(..holders.len())];
-                holders.push(push(
-                    &mut trace,
-                    from,
-                    (rank, Buffer::Output, index(part)),
-                    Arrival::Copy,
-                ));
+                let to = (rank, Buffer::Output, index(part));
+                holders.push(push(&mut trace, from, to, Arrival::Copy));
             }
         }
     }
@@ -118,11 +110,8 @@ fn a_random_program_verifies_after_each_pass() {
 #[test]
 fn each_pass_saves_something() {
     let total = |passes: Passes, measure: fn(&Program) -> usize| -> usize {
-        (0..20)
-            .map(|seed| {
-                measure(&lower(&random(&mut Rng::with_seed(seed)), &options(passes)).unwrap())
-            })
-            .sum()
+        let lowered = |seed| lower(&random(&mut Rng::with_seed(seed)), &options(passes)).unwrap();
+        (0..20).map(|seed| measure(&lowered(seed))).sum()
     };
     let scratch =
         |program: &Program| program.ranks.iter().map(|rank| rank.scratch_chunks as usize).sum();
@@ -153,14 +142,10 @@ fn a_ring_fuses_into_one_block_of_rrs_rrcs_and_rcs() {
     let mut trace = empty(Kind::Allreduce, 4, 4, true);
     for chunk in 0..4 {
         let at = |hop: u32| (((chunk + hop) % 4) as Rank, Buffer::Input, chunk);
-        (0..6).for_each(|hop| {
-            _ = push(
-                &mut trace,
-                at(hop),
-                at(hop + 1),
-                if hop < 3 { Arrival::Reduce } else { Arrival::Copy },
-            )
-        });
+        for hop in 0..6 {
+            let arrival = if hop < 3 { Arrival::Reduce } else { Arrival::Copy };
+            push(&mut trace, at(hop), at(hop + 1), arrival);
+        }
     }
     let program = compile_trace(&trace, &options(Passes::default())).unwrap();
     let [block] = &program.ranks[0].blocks[..] else { panic!("{:?}", program.ranks[0]) };

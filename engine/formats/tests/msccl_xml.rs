@@ -121,15 +121,12 @@ fn a_program_comes_back_as_it_went() {
 #[test]
 fn each_dialect_has_its_own_collectives() {
     let scatter = program(&xml("reducescatter", 1, 1, "0 -1 -1: cpy i0 o0 1"));
-    assert!(
-        write(&scatter, Some(Runtime::Msccl)).unwrap().xml.contains(r#"coll="reduce_scatter""#)
-    );
-    assert!(write(&scatter, Some(Runtime::Rccl)).unwrap().xml.contains(r#"coll="reducescatter""#));
+    let written = |runtime| write(&scatter, Some(runtime)).unwrap().xml;
+    assert!(written(Runtime::Msccl).contains(r#"coll="reduce_scatter""#));
+    assert!(written(Runtime::Rccl).contains(r#"coll="reducescatter""#));
     assert_eq!(write(&scatter, None).unwrap().obstacles[0].runtimes, [Runtime::Msccl]);
-    assert_eq!(
-        write(&scatter, Some(Runtime::Agent)).unwrap_err(),
-        ExportError::NoDialect(Runtime::Agent)
-    );
+    let refusal = write(&scatter, Some(Runtime::Agent)).unwrap_err();
+    assert_eq!(refusal, ExportError::NoDialect(Runtime::Agent));
 
     let scan = program(&xml("scan", 1, 1, "0 -1 -1: cpy i0 o0 1"));
     assert_eq!(write(&scan, None).unwrap().obstacles[0].runtimes, [Runtime::Azure, Runtime::Rccl]);
@@ -155,16 +152,10 @@ fn each_limit_of_a_loader_is_an_obstacle() {
         obstacles(&|p| add_blocks(p, 1, 65)),
         ["azure and rccl cannot load it: rank 0 block 1 has 65 steps, and the limit is 64"]
     );
-    assert_eq!(
-        obstacles(&|p| add_blocks(p, 64, 1)),
-        ["rccl cannot load it: rank 0 has 65 blocks, and the limit is 64"]
-    );
-    assert_eq!(
-        obstacles(&|p| add_blocks(p, 63, 64)),
-        [
-            "msccl, azure and rccl cannot load it: rank 0 needs 4101 XML elements, and the limit is 4095"
-        ]
-    );
+    let many_blocks = "rccl cannot load it: rank 0 has 65 blocks, and the limit is 64";
+    assert_eq!(obstacles(&|p| add_blocks(p, 64, 1)), [many_blocks]);
+    let many_elements = "msccl, azure and rccl cannot load it: rank 0 needs 4101 XML elements, and the limit is 4095";
+    assert_eq!(obstacles(&|p| add_blocks(p, 63, 64)), [many_elements]);
     let late_dependency = obstacles(&|p| {
         add_blocks(p, 128, 1);
         p.ranks[0].blocks[0].steps[0].after = Some(StepRef { block: 128, step: 0 });
@@ -178,10 +169,8 @@ fn each_limit_of_a_loader_is_an_obstacle() {
     let high_channel = obstacles(&|p| {
         p.ranks.iter_mut().flat_map(|rank| &mut rank.blocks).for_each(|block| block.channel = 32)
     });
-    assert_eq!(
-        high_channel,
-        ["msccl and azure cannot load it: rank 0 needs 33 channels, and the limit is 32"]
-    );
+    let refusal = "msccl and azure cannot load it: rank 0 needs 33 channels, and the limit is 32";
+    assert_eq!(high_channel, [refusal]);
 }
 
 #[test]
@@ -205,10 +194,8 @@ fn the_range_ends_where_a_split_step_could_deadlock() {
         exported.xml.contains(r#"maxBytes="1048576""#) && exported.warnings[0].contains("1 MiB")
     );
     assert_eq!(check_loads(&verified, Runtime::Rccl, 1 << 20), Ok(()));
-    assert_eq!(
-        check_loads(&verified, Runtime::Rccl, 2 << 20),
-        Err(ExportError::NoSafeSize(1 << 20))
-    );
+    let too_large = check_loads(&verified, Runtime::Rccl, 2 << 20);
+    assert_eq!(too_large, Err(ExportError::NoSafeSize(1 << 20)));
     assert_eq!(write(&program(&exchange(2)), None).unwrap().sizes, 0..=1 << 40);
 }
 
@@ -216,10 +203,8 @@ fn the_range_ends_where_a_split_step_could_deadlock() {
 fn a_long_step_is_cut_only_where_that_is_safe() {
     let one_way = "0 1 -1: s i0 i0 150 \n 0 -1 -1: cpy i0 o0 150 \n 1 -1 0: r o0 o0 150";
     let cut = round_trip(&program(&xml("broadcast", 2, 150, one_way)));
-    assert_eq!(
-        Vec::from_iter(cut.ranks[1].blocks[0].steps.iter().map(|step| step.count)),
-        [71, 71, 8]
-    );
+    let counts = Vec::from_iter(cut.ranks[1].blocks[0].steps.iter().map(|step| step.count));
+    assert_eq!(counts, [71, 71, 8]);
     let refusal = write(&program(&exchange(150)), Some(Runtime::Msccl)).unwrap_err().to_string();
     assert!(refusal.ends_with("rank 0 block 0 step 0 moves 150 chunks, and the limit is 71"));
 }
@@ -270,10 +255,8 @@ fn staged_reduce(peers: usize, adds: &str) -> String {
 #[test]
 fn reductions_that_the_loaders_would_merge_wrongly() {
     let uneven = |flag| staged_reduce(2, &format!("re s0 o0 2 {flag}; re s2 o0 1; re s3 o1 1"));
-    assert!(
-        error(&uneven(""))
-            .contains("block 2 step 3 with the `re` before it, although their counts differ")
-    );
+    let cause = "block 2 step 3 with the `re` before it, although their counts differ";
+    assert!(error(&uneven("")).contains(cause));
     round_trip(&program(&uneven("!")));
 
     let skipped = staged_reduce(2, "re s0 o0 2; nop i0 o0 0 1.0; re s2 o0 2");
@@ -283,13 +266,9 @@ fn reductions_that_the_loaders_would_merge_wrongly() {
         Vec::from_iter((0..20).map(|peer| format!("re s{} o0 2 {flag}", 2 * peer))).join(";")
     };
     let long = program(&staged_reduce(20, &adds("!")));
-    let signalling = write(&long, None)
-        .unwrap()
-        .xml
-        .lines()
-        .filter(|l| l.contains(r#""re""#) && l.contains(r#"hasdep="1""#))
-        .count();
-    assert_eq!(signalling, 1);
+    let written = write(&long, None).unwrap().xml;
+    let signals = |line: &&str| line.contains(r#""re""#) && line.contains(r#"hasdep="1""#);
+    assert_eq!(written.lines().filter(signals).count(), 1);
     // The loaders cut only a block's first long run.
     assert!(read(&staged_reduce(20, &adds(""))).is_ok());
     assert!(
@@ -314,10 +293,8 @@ fn a_waiter_goes_on_when_the_flag_reaches_its_goal() {
         ),
     ];
     for (steps, cause) in cases {
-        assert_eq!(
-            read(&waiting_for(steps)).unwrap_err(),
-            ImportError::Wrong(format!("{deadlock}{cause}"))
-        );
+        let refusal = read(&waiting_for(steps)).unwrap_err();
+        assert_eq!(refusal, ImportError::Wrong(format!("{deadlock}{cause}")));
     }
     let later = program(&waiting_for("cpy i0 s1 1; cpy i0 s0 1; cpy i0 s2 1 !"));
     assert_eq!(later.ranks[0].blocks[1].steps[0].after, Some(StepRef { block: 0, step: 2 }));

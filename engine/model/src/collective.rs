@@ -385,11 +385,9 @@ mod tests {
     #[test]
     fn a_custom_output_needs_an_input_on_each_contributor() {
         let output = CustomOutput { address: 0, contributors: vec![0, 1] };
-        let custom = Custom {
-            name: "lopsided".into(),
-            inputs: vec![vec![Some(0)], vec![None]],
-            outputs: vec![vec![None], vec![Some(output)]],
-        };
+        let inputs = vec![vec![Some(0)], vec![None]];
+        let outputs = vec![vec![None], vec![Some(output)]];
+        let custom = Custom { name: "lopsided".into(), inputs, outputs };
         let error = Collective::custom(custom).unwrap_err().to_string();
         assert!(error.ends_with("rank 1 has no input at address 0"), "{error}");
     }

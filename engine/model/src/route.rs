@@ -66,10 +66,9 @@ impl Router {
     pub(crate) fn routes_from(&self, wiring: &Wiring, from: Rank) -> RoutesFrom {
         let mut uses = Vec::new();
         let mut routes: Vec<Option<Stored>> = (0..wiring.gpus()).map(|_| None).collect();
-        let caps: Vec<_> = (wiring.links.len()..)
-            .zip(&wiring.shared_caps)
-            .filter(|(_, cap)| cap.sources.binary_search(&from).is_ok())
-            .collect();
+        let numbered = (wiring.links.len()..).zip(&wiring.shared_caps);
+        let caps: Vec<_> =
+            numbered.filter(|(_, cap)| cap.sources.binary_search(&from).is_ok()).collect();
         for worst in [LinkKind::Nvlink, LinkKind::Socket, LinkKind::Network] {
             let paths = self.shortest_paths(wiring, from, worst);
             for (to, route) in routes.iter_mut().enumerate() {
@@ -210,11 +209,8 @@ mod tests {
     fn a_shared_cap_lies_on_the_routes_that_it_covers() {
         let mut wiring = Wiring::with_gpus(2);
         wiring.join(0, 1, 50.0, LinkKind::Nvlink);
-        wiring.shared_caps.push(SharedCap {
-            sources: vec![0],
-            destinations: vec![1],
-            bandwidth: 5.0,
-        });
+        let cap = SharedCap { sources: vec![0], destinations: vec![1], bandwidth: 5.0 };
+        wiring.shared_caps.push(cap);
         let topology = Topology::new(wiring).unwrap();
         assert_eq!(topology.route(0, 1).unwrap().bandwidth, 5.0);
         assert_eq!(topology.route(1, 0).unwrap().bandwidth, 50.0);

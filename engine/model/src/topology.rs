@@ -3,9 +3,8 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use crate::graph;
 use crate::route::{Resource, Route, Router, RoutesFrom};
-use crate::{Generation, Rank, SwitchKind, TopologyError, Vertex, Wiring};
+use crate::{Generation, Rank, SwitchKind, TopologyError, Vertex, Wiring, graph};
 
 /// A checked [`Wiring`] and its routes. Cheap to clone.
 #[derive(Clone)]

@@ -21,12 +21,9 @@ fn line(rank: u32, message: &str) -> String {
 
 /// Of floats, in a communicator of four.
 fn call(rank: u32, name: &str, count: u64, root: u32) -> String {
-    line(
-        rank,
-        &format!(
-            "{name}: opCount 0 sendbuff (nil) recvbuff 0x1 count {count} datatype 7 op 0 root {root} comm 0x5{rank} [nranks=4] stream 0x2"
-        ),
-    )
+    let buffers = "opCount 0 sendbuff (nil) recvbuff 0x1";
+    let comm = format!("comm 0x5{rank} [nranks=4] stream 0x2");
+    line(rank, &format!("{name}: {buffers} count {count} datatype 7 op 0 root {root} {comm}"))
 }
 
 /// The ring is 0 2 1 3, and the tree has 0 above 1, and 1 above 2 and 3.
@@ -122,10 +119,8 @@ fn grouped_sends_to_all_are_an_alltoall_and_those_to_neighbours_are_not() {
     let exchange = |rank, peer| call(rank, "Send", 64, peer) + &call(rank, "Recv", 64, peer);
     let all = workload(&[log(|rank| (0..8).map(|peer| exchange(rank, peer % 4)).collect())]);
     let need = &all.needs[0];
-    assert_eq!(
-        (need.collective, need.calls, need.max_size, all.communicators[0].alltoalls_in_sends),
-        ("alltoall", 2, 1024, 8)
-    );
+    let in_sends = all.communicators[0].alltoalls_in_sends;
+    assert_eq!((need.collective, need.calls, need.max_size, in_sends), ("alltoall", 2, 1024, 8));
     let halo =
         workload(&[log(|rank| [1, 3, 1, 3].map(|hop| exchange(rank, (rank + hop) % 4)).concat())]);
     assert!(halo.needs.is_empty());
@@ -133,10 +128,8 @@ fn grouped_sends_to_all_are_an_alltoall_and_those_to_neighbours_are_not() {
 
 #[test]
 fn the_first_call_on_which_ranks_disagree_names_the_odd_rank_first() {
-    let calls = |rank| {
-        call(rank, "AllReduce", 8, 0)
-            + &call(rank, if rank == 2 { "Broadcast" } else { "AllReduce" }, 8, 0)
-    };
+    let second = |rank| if rank == 2 { "Broadcast" } else { "AllReduce" };
+    let calls = |rank| call(rank, "AllReduce", 8, 0) + &call(rank, second(rank), 8, 0);
     let said = "call 2 is broadcast of 32 B (32 B, root 0) on rank 2, but allreduce of 32 B (32 B) on rank 0 and 2 more";
     assert_eq!(workload(&[log(calls)]).communicators[0].disagreement.as_deref(), Some(said));
 }
@@ -175,15 +168,11 @@ fn trace(rank: u32, durations: [f64; 3]) -> String {
 #[test]
 fn times_give_bursts_gaps_and_the_rank_that_the_others_wait_for() {
     let workload = workload(&[trace(0, [400.0; 3]), trace(1, [100.0; 3])]);
-    assert_eq!(
-        (workload.operations[0].calls, workload.communicators[0].slowest_rank),
-        (6, Some(1))
-    );
+    let slowest_rank = workload.communicators[0].slowest_rank;
+    assert_eq!((workload.operations[0].calls, slowest_rank), (6, Some(1)));
     let timing = workload.timing.unwrap();
-    assert_eq!(
-        (timing.bursts, timing.largest_burst_bytes, timing.longest_gap_us),
-        (2, 16_000, Some(9100.0))
-    );
+    let bursts = (timing.bursts, timing.largest_burst_bytes, timing.longest_gap_us);
+    assert_eq!(bursts, (2, 16_000, Some(9100.0)));
     assert!((timing.mean_gigabytes_per_second - 24.0 / 10_400.0).abs() < 1e-9);
 }
 
@@ -230,28 +219,16 @@ fn every_file_of_the_corpus_gives_its_counts_or_says_what_it_lacks() {
         let plain = |name: &str| {
             name.to_lowercase().replace(['_', '-'], "").replace("nccl:", "").replace("base", "")
         };
-        let wanted = records
-            .iter()
-            .map(|(name, calls)| (plain(name), calls.as_u64().unwrap()))
-            .sorted()
-            .collect_vec();
-        assert_eq!(
-            workload.operations.iter().map(|it| (plain(it.collective), it.calls)).collect_vec(),
-            wanted,
-            "{name}"
-        );
+        let wanted = records.iter().map(|(name, calls)| (plain(name), calls.as_u64().unwrap()));
+        let wanted = wanted.sorted().collect_vec();
+        let found = workload.operations.iter().map(|it| (plain(it.collective), it.calls));
+        assert_eq!(found.collect_vec(), wanted, "{name}");
         let calls: u64 = wanted.iter().map(|(_, calls)| calls).sum();
-        assert_eq!(
-            workload.skipped_lines > 0,
-            expected["opcount_mentions"].as_u64().is_some_and(|all| all > calls),
-            "{name}"
-        );
+        let has_others = expected["opcount_mentions"].as_u64().is_some_and(|all| all > calls);
+        assert_eq!(workload.skipped_lines > 0, has_others, "{name}");
     }
-    let disagreement = workload(&[read("excerpt-ranks-disagree.log")])
-        .communicators
-        .remove(0)
-        .disagreement
-        .unwrap();
+    let mut disagreeing = workload(&[read("excerpt-ranks-disagree.log")]);
+    let disagreement = disagreeing.communicators.remove(0).disagreement.unwrap();
     assert!(
         disagreement.starts_with("call 1 is allreduce") && disagreement.contains("GPU 2 of node01")
     );

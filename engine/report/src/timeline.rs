@@ -51,11 +51,8 @@ impl<'a> Rows<'a> {
     }
 
     pub(crate) fn add(&mut self, span: Span) {
-        let Some(row) =
-            self.ranks.get_mut(span.rank).and_then(|rank| rank.rows.get_mut(span.block))
-        else {
-            return;
-        };
+        let Some(rank) = self.ranks.get_mut(span.rank) else { return };
+        let Some(row) = rank.rows.get_mut(span.block) else { return };
         let (x, end) = (span.start_us * self.pixels_per_us, span.end_us * self.pixels_per_us);
         match row.bars.last_mut() {
             Some(bar) if x - bar.x < NARROWEST_BAR && end - x < NARROWEST_BAR => {

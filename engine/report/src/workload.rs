@@ -80,23 +80,16 @@ fn heat_map(matrix: &Matrix, gpus: u32, transfers: bool) -> HeatMap {
 
 fn histogram(operation: &Operation) -> Histogram {
     let most = operation.sizes.values().copied().max().unwrap_or(1) as f64;
-    let bars = operation
-        .sizes
-        .iter()
-        .map(|(&size, &calls)| (format_size(size), calls, calls as f64 / most));
+    let sizes = operation.sizes.iter();
+    let bars = sizes.map(|(&size, &calls)| (format_size(size), calls, calls as f64 / most));
     Histogram { title: operation.collective, bars: bars.collect() }
 }
 
 fn timeline(timing: &Timing) -> String {
     let bin_ms = timing.duration_us / 1e3 / timing.gigabytes_per_second.len() as f64;
-    let rates = (0..)
-        .zip(&timing.gigabytes_per_second)
-        .map(|(bin, &rate)| ((f64::from(bin) + 0.5) * bin_ms, rate));
-    Plot {
-        title: "Measured traffic over time".into(),
-        x: Axis::new("ms", Scale::Linear),
-        y: Axis::new("GB/s", Scale::Linear),
-        series: vec![Series::new("all calls", Style::Line, rates)],
-    }
-    .to_svg()
+    let bins = (0..).zip(&timing.gigabytes_per_second);
+    let rates = bins.map(|(bin, &rate)| ((f64::from(bin) + 0.5) * bin_ms, rate));
+    let (x, y) = (Axis::new("ms", Scale::Linear), Axis::new("GB/s", Scale::Linear));
+    let series = vec![Series::new("all calls", Style::Line, rates)];
+    Plot { title: "Measured traffic over time".into(), x, y, series }.to_svg()
 }

@@ -97,10 +97,8 @@ fn in_a_browser_the_page_stands_alone_and_opens_a_ranks_timeline() {
     let mut browser = Browser::start();
     browser.open_html(&page(&named("dgx-a100").unwrap(), 2));
     assert_eq!(browser.texts("h1"), [MARKUP]);
-    assert_eq!(
-        browser.texts(".map text")[..8],
-        Vec::from_iter((0..8).map(|gpu| format!("GPU {gpu}")))
-    );
+    let labels = Vec::from_iter((0..8).map(|gpu| format!("GPU {gpu}")));
+    assert_eq!(browser.texts(".map text")[..8], labels);
     assert_eq!(browser.texts("svg.rows").len(), 2);
     browser.click("details:last-of-type summary");
     assert_eq!(browser.texts("svg.rows").len(), 3);

@@ -40,13 +40,8 @@ impl GpuCosts {
     /// In the order of the fields.
     pub const fn new(launch: f64, step: f64, simple_hop: f64, block: f64, ll_block: f64) -> Self {
         let (launch_us, step_us, simple_hop_us) = (launch, step, simple_hop);
-        Self {
-            launch_us,
-            step_us,
-            simple_hop_us,
-            block_bandwidth: block,
-            ll_block_bandwidth: ll_block,
-        }
+        let (block_bandwidth, ll_block_bandwidth) = (block, ll_block);
+        Self { launch_us, step_us, simple_hop_us, block_bandwidth, ll_block_bandwidth }
     }
 }
 

@@ -148,12 +148,9 @@ impl<F: FnMut(Span)> Replay<'_, F> {
         let Some(index) = self.states.iter().position(|state| state.tile < self.tiles.count) else {
             return Ok(());
         };
-        let block = &self.placement.blocks[index];
-        Err(SimulateError::Deadlock {
-            rank: block.rank,
-            block: index - block.first_of_rank as usize,
-            step: self.states[index].step,
-        })
+        let placed = &self.placement.blocks[index];
+        let block = index - placed.first_of_rank as usize;
+        Err(SimulateError::Deadlock { rank: placed.rank, block, step: self.states[index].step })
     }
 
     /// Runs a block until it must wait, or has a send ready.

@@ -22,11 +22,8 @@ pub fn cuts(schedule: &Schedule, most: u32, most_transfers: usize) -> Vec<Schedu
     let counts = FINER
         .into_iter()
         .filter(|&times| times == 1 || transfers(nearest * times) <= most_transfers);
-    counts
-        .map(|times| most.min(nearest * times))
-        .dedup()
-        .map(|chunks| recut(schedule, chunks))
-        .collect()
+    let counts = counts.map(|times| most.min(nearest * times)).dedup();
+    counts.map(|chunks| recut(schedule, chunks)).collect()
 }
 
 /// Each new chunk goes the way of the old one in which it starts.

@@ -84,13 +84,8 @@ pub(crate) fn first_plan(
         return Ok((prove(best.into_plan(&pricing))?, trace));
     }
     let (best, trace) = search_as(&asked, false)?;
-    Ok((
-        prove(
-            best.ok_or(SynthesisError::BeyondLimits(request.runtime, target.limits()))?
-                .into_plan(&pricing),
-        )?,
-        trace,
-    ))
+    let best = best.ok_or(SynthesisError::BeyondLimits(request.runtime, target.limits()))?;
+    Ok((prove(best.into_plan(&pricing))?, trace))
 }
 
 fn is_numbered_alike(one: &Request, other: &Request) -> bool {

@@ -165,11 +165,8 @@ impl Channelled<'_> {
         // Each GPU sends the whole size up and again down.
         channels.bandwidth = 2.0 * TREE_SHARE * channels.bandwidth.min(self.tree_bandwidth());
         let pipeline_depth = hops.iter().map(|&(_, _, count)| count).sum();
-        channels.bandwidth.is_finite().then(|| Algorithm {
-            hops,
-            pipeline_depth,
-            ..self.along("Tree", &channels, 2.0)
-        })
+        let tree = || Algorithm { hops, pipeline_depth, ..self.along("Tree", &channels, 2.0) };
+        channels.bandwidth.is_finite().then(tree)
     }
 
     /// Up and down the tree of nodes.
@@ -214,12 +211,9 @@ impl Channelled<'_> {
         let bandwidth = (share * port).min(self.tree_bandwidth() * traffic);
         let name = if nodes.len() > 1 { "NVLSTree" } else { "NVLS" };
         let hops = Vec::from_iter(self.tree_hops());
-        Some(Algorithm {
-            fixed_us: NVLS_US,
-            pipeline_depth: 1.0 + hops.iter().map(|&(_, _, count)| count).sum::<f64>(),
-            hops,
-            ..Algorithm::new(name, SIMPLE, bandwidth, traffic)
-        })
+        let pipeline_depth = 1.0 + hops.iter().map(|&(_, _, count)| count).sum::<f64>();
+        let plain = Algorithm::new(name, SIMPLE, bandwidth, traffic);
+        Some(Algorithm { fixed_us: NVLS_US, pipeline_depth, hops, ..plain })
     }
 
     /// Parallel aggregated trees, which NCCL runs only with one GPU in each node.
@@ -244,11 +238,9 @@ impl Channelled<'_> {
         // NCCL finds channels that one block can fill, and then doubles them.
         let block_rate = Costs::new(&NCCL_COSTS, topology, Protocol::Simple).block_rate();
         let blocks = 2.0 * (channels.bandwidth * 1e3 / block_rate).ceil();
-        Algorithm {
-            most_blocks: (blocks as usize).clamp(2, MOST_CHANNELS),
-            reach: channels.reach,
-            ..Algorithm::new(name, protocols, channels.bandwidth, traffic)
-        }
+        let most_blocks = (blocks as usize).clamp(2, MOST_CHANNELS);
+        let plain = Algorithm::new(name, protocols, channels.bandwidth, traffic);
+        Algorithm { most_blocks, reach: channels.reach, ..plain }
     }
 }
 

@@ -126,11 +126,8 @@ fn a_block_that_waits_for_its_own_data_to_come_back_stalls_the_pipeline() {
 #[test]
 fn a_shared_cap_holds_back_links_that_are_otherwise_apart() {
     let mut wiring = full(3, 5.0);
-    wiring.shared_caps.push(SharedCap {
-        sources: vec![0, 1],
-        destinations: vec![1, 2],
-        bandwidth: 5.0,
-    });
+    let cap = SharedCap { sources: vec![0, 1], destinations: vec![1, 2], bandwidth: 5.0 };
+    wiring.shared_caps.push(cap);
     let prediction = predict(&chain(3), wiring, GIB);
     assert_within(prediction.time_us, 2.0 * link_us(GIB, 5.0), 0.01);
     assert_within(prediction.busiest_us, 2.0 * link_us(GIB, 5.0), 0.001);
@@ -155,10 +152,8 @@ fn hops_follow_the_data_and_not_the_order_of_steps() {
     let (send, receive) = (|index| step(Op::Send, index), |index| step(Op::Receive, index));
     let after = Some(StepRef { block: 0, step: 0 });
     let relay = |index| {
-        let passing = vec![
-            block(Some(0), None, &[receive(0)]),
-            block(None, Some(2), &[Step { after, ..send(index) }]),
-        ];
+        let onward = block(None, Some(2), &[Step { after, ..send(index) }]);
+        let passing = vec![block(Some(0), None, &[receive(0)]), onward];
         let (first, last) = (block(None, Some(1), &[send(0)]), block(Some(1), None, &[receive(0)]));
         predict(&broadcast(2, vec![vec![first], passing, vec![last]]), full(3, 25.0), 64).hops
     };
@@ -175,10 +170,8 @@ fn faults_are_errors() {
     let steps = [[step(Op::Send, 0); 3], [step(Op::Receive, 0); 3]].concat();
     let eager = |peer| vec![block(Some(peer), Some(peer), &steps)];
     let mut program = broadcast(1, vec![eager(1), eager(0)]);
-    assert_eq!(
-        fault(&program, full(2, 1.0)),
-        SimulateError::Deadlock { rank: 0, block: 0, step: 2 }
-    );
+    let deadlock = SimulateError::Deadlock { rank: 0, block: 0, step: 2 };
+    assert_eq!(fault(&program, full(2, 1.0)), deadlock);
     program.protocol = Protocol::Ll;
     assert_eq!(predict(&program, full(2, 1.0), 64).hops, 1, "LL's queue is deeper");
 }

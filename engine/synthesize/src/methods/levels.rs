@@ -1,8 +1,7 @@
 //! Exchanges in levels. A GPU's place in an order is read as a number with one digit for each
 //! level, and at a level those GPUs exchange data whose places differ in that digit alone.
 
-use collsynth_model::graph;
-use collsynth_model::{Rank, Topology};
+use collsynth_model::{Rank, Topology, graph};
 use itertools::Itertools;
 
 /// The most islands in one exchange, for each hierarchy. Wide ones save hops, and narrow ones save

@@ -40,11 +40,8 @@ impl<'a> Prices<'a> {
     pub fn cost(&self, edge: u32) -> f64 {
         let uses = self.overlay.edges[edge as usize].uses.clone();
         let factors = &self.factors[uses.clone()];
-        self.overlay.uses[uses]
-            .iter()
-            .zip(factors)
-            .map(|(&(used, _), factor)| self.prices[used] * (factor - 1.0))
-            .sum()
+        let uses = self.overlay.uses[uses].iter().zip(factors);
+        uses.map(|(&(used, _), factor)| self.prices[used] * (factor - 1.0)).sum()
     }
 
     /// Puts a chunk on an edge, and returns its cost.

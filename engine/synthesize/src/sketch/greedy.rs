@@ -58,10 +58,8 @@ impl Loads<'_> {
     fn cost(&self, edge: &Edge, slope: f64) -> f64 {
         let class = &self.problem.classes[edge.class];
         let price = |us: f64| (slope * us).min(300.0).exp();
-        let rises = class
-            .loads
-            .iter()
-            .map(|&(at, us)| price(self.busy_us[at] + us) - price(self.busy_us[at]));
+        let rise = |at: usize, us: f64| price(self.busy_us[at] + us) - price(self.busy_us[at]);
+        let rises = class.loads.iter().map(|&(at, us)| rise(at, us));
         let is_new = class.switched && self.users[edge.class] == 0;
         rises.sum::<f64>()
             * match self.problem.rules.sketch.policy.filter(|_| is_new) {

@@ -76,10 +76,8 @@ impl<'a> Sketched<'a> {
     /// `routes` has those of each problem.
     pub fn levelled(&self, routes: &[Routes]) -> Schedule {
         let phases = |waves| {
-            self.problems
-                .iter()
-                .zip(routes)
-                .map(move |(problem, routes)| problem.by_levels(routes, waves))
+            let routed = self.problems.iter().zip(routes);
+            routed.map(move |(problem, routes)| problem.by_levels(routes, waves))
         };
         match self.request.collective.kind() {
             Kind::Alltoall => {

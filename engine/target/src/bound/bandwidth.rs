@@ -70,11 +70,8 @@ pub fn bandwidth_bound(topology: &Topology, collective: &Collective) -> Bound {
             let [into, out_of] = [false, true].map(|reversed| {
                 let network = &networks[usize::from(reversed)];
                 let around = |group: &Vec<Rank>| {
-                    Crossing::new(
-                        network,
-                        &network.around(group),
-                        group.len() * (gpus - group.len()),
-                    )
+                    let pairs = group.len() * (gpus - group.len());
+                    Crossing::new(network, &network.around(group), pairs)
                 };
                 of_cut(cut::tightest(groups.iter().map(around)), reversed)
             });

@@ -24,11 +24,8 @@ pub fn allreduce(topology: &Topology, networks: &[Network; 2]) -> impl Iterator<
         let crossing = |network: &Network| {
             let entering =
                 |group: &Vec<Rank>| network.entering(&network.around(group)).collect::<Vec<_>>();
-            Crossing {
-                inside: Vec::new(),
-                capacities: groups.iter().flat_map(entering).collect(),
-                parts: 2 * (groups.len() - 1),
-            }
+            let capacities = groups.iter().flat_map(entering).collect();
+            Crossing { inside: Vec::new(), capacities, parts: 2 * (groups.len() - 1) }
         };
         let crossing = cut::tightest(networks.iter().map(crossing));
         let limited_by = match groups.len() {

@@ -51,10 +51,8 @@ fn every_matrix_is_read_in_every_way_of_pasting() {
 fn every_xml_file_is_read_or_asks_for_the_model() {
     for (name, text, facts) in files("nccl-xml") {
         let is_partial = facts["gpus"] == 0;
-        let options = Options {
-            gpu_model: is_partial.then(|| "a100".parse().unwrap()),
-            ..Options::default()
-        };
+        let gpu_model = is_partial.then(|| "a100".parse().unwrap());
+        let options = Options { gpu_model, ..Options::default() };
         let loaded = parse(&text, &options).unwrap();
         assert_eq!(facts["pci_gpu_class"], loaded.topology.gpus(), "{name}");
         assert_eq!(facts[if is_partial { "pci_nic_class" } else { "nics" }], loaded.nics, "{name}");
@@ -79,14 +77,10 @@ fn every_slurm_file_places_all_its_nodes() {
         let noun = if facts["blocks"] == 0 { "switches" } else { "blocks" };
         assert_eq!(slurm.summary(), format!("{} {noun} and {} nodes", facts[noun], facts["nodes"]));
         let count = facts["nodes"].as_u64().unwrap() as usize;
-        let loaded =
-            named_with("full:1", &Options { network: Network::Slurm(slurm), ..nodes(count) })
-                .unwrap();
-        assert_eq!(
-            loaded.warnings.len(),
-            facts["nodes_listed_twice"].as_array().unwrap().len(),
-            "{name}"
-        );
+        let options = Options { network: Network::Slurm(slurm), ..nodes(count) };
+        let loaded = named_with("full:1", &options).unwrap();
+        let listed_twice = facts["nodes_listed_twice"].as_array().unwrap().len();
+        assert_eq!(loaded.warnings.len(), listed_twice, "{name}");
         check_cluster(&name, &loaded);
     }
 }
@@ -153,11 +147,8 @@ fn a_gpu_with_links_down_is_flagged_and_gets_its_own_plans() {
         read(&text.replace("NV2\tNV2\tSYS", "NV2\tSYS\tSYS").replace("GPU4\tNV2", "GPU4\tSYS"));
     assert_says(&degraded.warnings, "GPUs 0, 4 have 4 NVLinks where other GPUs have 6");
     assert_eq!(rate(&degraded, 0, 4), 0.0);
-    let key = |loaded: Loaded| {
-        Request::new(loaded.topology, Collective::new(Kind::Allreduce, 8, 0).unwrap(), 1024)
-            .unwrap()
-            .key()
-    };
+    let allreduce = || Collective::new(Kind::Allreduce, 8, 0).unwrap();
+    let key = |loaded: Loaded| Request::new(loaded.topology, allreduce(), 1024).unwrap().key();
     assert_ne!(key(degraded), key(read(&text)));
 
     let gb200 = read(&corpus_text("nvidia-smi/gb200-degraded-asymmetric.txt").unwrap());
@@ -169,10 +160,8 @@ fn a_gpu_with_links_down_is_flagged_and_gets_its_own_plans() {
 #[test]
 fn mesh_or_switch_is_said_with_the_reason_and_the_override() {
     let Some(text) = corpus_text("nvidia-smi/h100x4-mesh-nv6.txt") else { return };
-    assert_says(
-        &read(&text).assumptions,
-        "direct mesh, private to each pair: a row adds up to 18 NVLinks, though",
-    );
+    let reason = "direct mesh, private to each pair: a row adds up to 18 NVLinks, though";
+    assert_says(&read(&text).assumptions, reason);
     assert_says(&read(&text).assumptions, "--nvlink switch");
     let overridden = parse(&text, &Options { nvlink: Some(Nvlink::Switch), ..Options::default() });
     assert_eq!(rate_together(&overridden.unwrap(), &[(0, 1), (0, 2), (0, 3)]), 50.0);

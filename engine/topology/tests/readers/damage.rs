@@ -30,16 +30,13 @@ const SPLINTERS: [&str; 20] = [
 ];
 
 fn damaged(text: &str, rng: &mut Rng) -> String {
+    let is_separator = |c: char| !c.is_alphanumeric();
+    let halves = text
+        .split_inclusive(is_separator)
+        .map(|piece| piece.split_at(piece.trim_end_matches(is_separator).len()));
     let mut pieces: Vec<&str> = match rng.usize(..3) {
         0 => text.split_inclusive('\n').collect(),
-        _ => text
-            .split_inclusive(|c: char| !c.is_alphanumeric())
-            .flat_map(|piece| {
-                <[_; 2]>::from(
-                    piece.split_at(piece.trim_end_matches(|c: char| !c.is_alphanumeric()).len()),
-                )
-            })
-            .collect(),
+        _ => halves.flat_map(<[_; 2]>::from).collect(),
     };
     for _ in 0..rng.usize(1..4) {
         let (at, other) = (rng.usize(..pieces.len()), rng.usize(..pieces.len()));
@@ -82,26 +79,19 @@ fn damaged_files_are_read_or_refused() {
             match result.unwrap_or_else(|_| panic!("seed {seed}:\n{text}")) {
                 Ok(loaded) => {
                     accepted += 1;
-                    assert_eq!(
-                        read(&write_json(&loaded.topology)).topology,
-                        loaded.topology,
-                        "seed {seed}"
-                    );
+                    let read_back = read(&write_json(&loaded.topology)).topology;
+                    assert_eq!(read_back, loaded.topology, "seed {seed}");
                     assert!(!draw(&loaded.topology).contains("NaN"), "seed {seed}");
                 }
                 Err(error) => {
                     refused += 1;
                     let message = error.to_string();
-                    assert!(
-                        message.len() < 500 && !message.contains(char::is_control),
-                        "seed {seed}: {message:?}"
-                    );
+                    let is_tidy = message.len() < 500 && !message.contains(char::is_control);
+                    assert!(is_tidy, "seed {seed}: {message:?}");
                 }
             }
         }
-        assert!(
-            accepted > 0 && refused > 0,
-            "{accepted} accepted and {refused} refused of\n{sample}"
-        );
+        let has_both = accepted > 0 && refused > 0;
+        assert!(has_both, "{accepted} accepted and {refused} refused of\n{sample}");
     }
 }

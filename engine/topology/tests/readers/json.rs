@@ -35,13 +35,8 @@ fn random_topology(rng: &mut Rng) -> Topology {
         barred: (0..rng.usize(..3)).map(|_| (rng.usize(..gpus), rng.usize(..gpus))).collect(),
         ..Wiring::default()
     };
-    let kinds = [
-        SwitchKind::Nvswitch,
-        SwitchKind::Pcie,
-        SwitchKind::Cpu,
-        SwitchKind::Nic,
-        SwitchKind::Network,
-    ];
+    use SwitchKind::{Cpu, Network, Nic, Nvswitch, Pcie};
+    let kinds = [Nvswitch, Pcie, Cpu, Nic, Network];
     wiring.switches = (0..rng.usize(..6)).map(|_| kinds[rng.usize(..5)]).collect();
     for (a, b) in
         (0..wiring.vertices()).cartesian_product(0..wiring.vertices()).filter(|(a, b)| a != b)
@@ -59,11 +54,8 @@ fn random_topology(rng: &mut Rng) -> Topology {
         }
     }
     if rng.bool() {
-        wiring.shared_caps.push(SharedCap {
-            sources: vec![0],
-            destinations: vec![1, gpus - 1],
-            bandwidth: 7.5,
-        });
+        let cap = SharedCap { sources: vec![0], destinations: vec![1, gpus - 1], bandwidth: 7.5 };
+        wiring.shared_caps.push(cap);
     }
     Topology::new(wiring).unwrap()
 }
@@ -146,10 +138,8 @@ fn msccl_tools_lists_links_by_destination_and_shares_switches() {
 #[test]
 fn switches_and_nics_are_written_as_msccl_tools_shares_them() {
     let dgx1 = named("dgx1").unwrap();
-    assert_eq!(
-        read_msccl(&write_msccl(&dgx1, "DGX1", 25.0), 25.0).unwrap().wiring().links,
-        dgx1.wiring().links
-    );
+    let read_back = read_msccl(&write_msccl(&dgx1, "DGX1", 25.0), 25.0).unwrap();
+    assert_eq!(read_back.wiring().links, dgx1.wiring().links);
     let cluster = named_with("dgx-a100", &nodes(2)).unwrap();
     let written = read(&write_msccl(&cluster.topology, "Cluster", 25.0).to_string());
     for pairs in

@@ -57,10 +57,8 @@ fn rate_together(loaded: &Loaded, pairs: &[(usize, usize)]) -> f64 {
 
 #[track_caller]
 fn assert_says(sentences: &[String], words: &str) {
-    assert!(
-        sentences.iter().any(|sentence| sentence.contains(words)),
-        "no `{words}` in {sentences:#?}"
-    );
+    let is_said = sentences.iter().any(|sentence| sentence.contains(words));
+    assert!(is_said, "no `{words}` in {sentences:#?}");
 }
 
 #[track_caller]

@@ -29,11 +29,8 @@ pub const DUMP: &str = r#"<system version="1">
 "#;
 
 fn partial(gpus: usize) -> String {
-    let device = |bus, class| {
-        format!(
-            r#"<pci busid="{bus:04}:00:00.0" class="{class}" link_speed="16 GT/s" link_width="16"/>"#
-        )
-    };
+    let link = r#"link_speed="16 GT/s" link_width="16""#;
+    let device = |bus, class| format!(r#"<pci busid="{bus:04}:00:00.0" class="{class}" {link}/>"#);
     let gpus: String = (0..gpus).map(|gpu| device(gpu, "0x030200")).collect();
     format!("<system><cpu>{gpus}{}</cpu></system>", device(100, "0x020700"))
 }
@@ -41,10 +38,8 @@ fn partial(gpus: usize) -> String {
 #[test]
 fn a_dump_gives_links_and_pcie_rates() {
     let loaded = read(DUMP);
-    assert_eq!(
-        (loaded.topology.gpus(), loaded.fabric, loaded.topology.generation()),
-        (3, Fabric::Bridged, Generation::Ampere)
-    );
+    let found = (loaded.topology.gpus(), loaded.fabric, loaded.topology.generation());
+    assert_eq!(found, (3, Fabric::Bridged, Generation::Ampere));
     assert_eq!([rate(&loaded, 0, 1), rate(&loaded, 0, 2)], [300.0, 16.0]);
     assert_eq!(rate_together(&loaded, &[(0, 2), (1, 2)]), 8.0);
     assert_says(&loaded.assumptions, "PCIe links with no real speed in the file carry 32 GB/s");
@@ -85,11 +80,8 @@ fn a_partial_file_gets_the_usual_board_of_its_model() {
         let options =
             Options { gpu_model: Some(model.parse().unwrap()), nvlink, ..Options::default() };
         let loaded = parse(&partial(gpus), &options).unwrap();
-        assert_eq!(
-            (loaded.fabric, loaded.nics, rate(&loaded, 0, 1)),
-            (fabric, 1, pair_rate),
-            "{model}"
-        );
+        let found = (loaded.fabric, loaded.nics, rate(&loaded, 0, 1));
+        assert_eq!(found, (fabric, 1, pair_rate), "{model}");
     }
 }
 

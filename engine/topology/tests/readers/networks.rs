@@ -54,10 +54,9 @@ fn each_level_is_oversubscribed_as_stated() {
     {
         let loaded = on(TREE, "n[01-08]", ratios).unwrap();
         assert_eq!(rate(&loaded, 0, 1), 25.0);
-        assert_eq!(
-            [rate_together(&loaded, &across_leaves), rate_together(&loaded, &across_spines)],
-            [leaves, spines]
-        );
+        let rates =
+            [rate_together(&loaded, &across_leaves), rate_together(&loaded, &across_spines)];
+        assert_eq!(rates, [leaves, spines]);
         assert_eq!(loaded.assumptions.join("").contains("--oversubscription"), ratios.is_empty());
     }
     // A leaf's uplink is built for all its nodes, also those of other jobs.
@@ -66,10 +65,8 @@ fn each_level_is_oversubscribed_as_stated() {
 
 #[test]
 fn a_job_under_one_leaf_is_on_a_flat_network() {
-    assert_eq!(
-        on(TREE, "n[05-06]", &[4.0]).unwrap().topology,
-        named_with("full:1", &nodes(2)).unwrap().topology
-    );
+    let flat = named_with("full:1", &nodes(2)).unwrap().topology;
+    assert_eq!(on(TREE, "n[05-06]", &[4.0]).unwrap().topology, flat);
 }
 
 #[test]
@@ -119,10 +116,8 @@ fn faults_of_the_network_are_named() {
     }
     assert_refused(on(TREE, "n1,n02", &[]), "no node `n1`; its first one is `n01`");
     assert_refused(on(TREE, "n01,n01", &[]), "`n01` twice");
-    assert_refused(
-        parse(TREE, &Options::default()),
-        "7 switches and 8 nodes, but does not say what GPUs",
-    );
+    let cause = "7 switches and 8 nodes, but does not say what GPUs";
+    assert_refused(parse(TREE, &Options::default()), cause);
     let slurm = || Network::Slurm(SlurmNetwork::parse(TREE).unwrap());
     for (options, words) in [
         (Options { network: slurm(), ..Options::default() }, "with --hosts"),
@@ -148,14 +143,10 @@ fn only_traffic_between_rails_crosses_the_spine() {
 #[test]
 fn nodes_may_be_unequal() {
     let loaded = load_nodes(&["dgx-h100", "ring:3", "dgx-a100"], &Options::default()).unwrap();
-    assert_eq!(
-        (loaded.topology.gpus(), loaded.topology.node_of(10), loaded.topology.node_of(11)),
-        (19, 1, 2)
-    );
-    assert_eq!(
-        [rate(&loaded, 0, 1), rate(&loaded, 11, 12), rate(&loaded, 0, 11)],
-        [450.0, 300.0, 25.0]
-    );
+    let placed = (loaded.topology.gpus(), loaded.topology.node_of(10), loaded.topology.node_of(11));
+    assert_eq!(placed, (19, 1, 2));
+    let rates = [rate(&loaded, 0, 1), rate(&loaded, 11, 12), rate(&loaded, 0, 11)];
+    assert_eq!(rates, [450.0, 300.0, 25.0]);
     assert_says(&loaded.warnings, "all are priced as Ampere");
     assert_says(&loaded.assumptions, "ring:3: Each NIC carries 200 Gb/s");
 }

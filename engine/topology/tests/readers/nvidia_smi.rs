@@ -32,6 +32,7 @@ fn uniform(gpus: usize, links: u32) -> String {
 /// The ways in which the output reaches us.
 pub fn pastes(text: &str) -> Vec<(&'static str, String)> {
     let each_line = |change: &dyn Fn(&str) -> String| text.lines().map(change).join("\n");
+    let preamble = "GPU1 is slow, GPU0 system hangs.\n```\nme@gpu0:~$ nvidia-smi topo -m";
     vec![
         ("CRLF and a BOM", format!("\u{feff}{}", text.replace('\n', "\r\n"))),
         ("CR", text.replace('\n', "\r")),
@@ -50,12 +51,7 @@ pub fn pastes(text: &str) -> Vec<(&'static str, String)> {
         ("quoted", each_line(&|line| format!("> {line}"))),
         ("from pdsh", each_line(&|line| format!("gpu1: {line}"))),
         ("from a log", each_line(&|line| format!("node07 [GPU01] 12:00:01 {line}"))),
-        (
-            "in prose",
-            format!(
-                "GPU1 is slow, GPU0 system hangs.\n```\nme@gpu0:~$ nvidia-smi topo -m\n{text}\n```\nIs GPU2 bad?"
-            ),
-        ),
+        ("in prose", format!("{preamble}\n{text}\n```\nIs GPU2 bad?")),
     ]
 }
 
@@ -66,11 +62,8 @@ fn every_way_of_pasting_gives_the_same_machine() {
         for (way, pasted) in pastes(&text) {
             let loaded = parse(&pasted, &nodes(2))
                 .unwrap_or_else(|error| panic!("{way}: {error}\n{pasted}"));
-            assert_eq!(
-                (&loaded.topology, loaded.nics, &loaded.warnings),
-                (&clean.topology, clean.nics, &clean.warnings),
-                "{way}"
-            );
+            let found = (&loaded.topology, loaded.nics, &loaded.warnings);
+            assert_eq!(found, (&clean.topology, clean.nics, &clean.warnings), "{way}");
         }
     }
 }
@@ -86,10 +79,8 @@ fn a_row_with_more_links_than_a_gpu_has_means_a_switch() {
         (4, 2, Fabric::Direct, 50.0),
     ] {
         let loaded = read(&uniform(gpus, links));
-        assert_eq!(
-            (loaded.fabric, rate_together(&loaded, &[(0, 1), (0, 2)])),
-            (fabric, shared_rate)
-        );
+        let found = (loaded.fabric, rate_together(&loaded, &[(0, 1), (0, 2)]));
+        assert_eq!(found, (fabric, shared_rate));
     }
 }
 
@@ -100,10 +91,8 @@ fn the_model_or_a_flag_settles_what_the_matrix_cannot() {
         |name: &str| Options { gpu_model: Some(name.parse().unwrap()), ..Options::default() };
     let wired = |nvlink| Options { nvlink: Some(nvlink), ..Options::default() };
     assert_eq!(parse(&text, &model("Tesla V100-SXM3-32GB")).unwrap().fabric, Fabric::Switch);
-    assert_eq!(
-        read(&format!("GPU 0: Tesla V100-SXM3-32GB (UUID: GPU-1)\n{text}")).fabric,
-        Fabric::Switch
-    );
+    let named = read(&format!("GPU 0: Tesla V100-SXM3-32GB (UUID: GPU-1)\n{text}"));
+    assert_eq!(named.fabric, Fabric::Switch);
     assert_eq!(parse(&text, &wired(Nvlink::Switch)).unwrap().fabric, Fabric::Switch);
     assert_eq!(parse(&text, &wired(Nvlink::None)).unwrap().fabric, Fabric::Pcie);
     assert_eq!(rate(&parse(&uniform(8, 18), &model("b200")).unwrap(), 0, 1), 900.0);
@@ -113,20 +102,16 @@ fn the_model_or_a_flag_settles_what_the_matrix_cannot() {
 #[test]
 fn a_gpu_that_fell_off_the_switch_is_reached_over_pcie_and_flagged() {
     let loaded = read(&matrix(4, |a, b| if a == 3 || b == 3 { "PHB" } else { "NV12" }.into()));
-    assert_eq!(
-        (loaded.fabric, rate(&loaded, 0, 1), rate(&loaded, 0, 3)),
-        (Fabric::Switch, 300.0, 32.0)
-    );
+    let found = (loaded.fabric, rate(&loaded, 0, 1), rate(&loaded, 0, 3));
+    assert_eq!(found, (Fabric::Switch, 300.0, 32.0));
     assert_says(&loaded.warnings, "GPU 3 has 0 NVLinks where other GPUs have 12");
 }
 
 #[test]
 fn a_lopsided_pair_gets_the_smaller_count() {
     let loaded = read(&matrix(4, |a, b| if (a, b) == (1, 2) { "NV3" } else { "NV4" }.into()));
-    assert_eq!(
-        [rate(&loaded, 1, 2), rate(&loaded, 2, 1), rate(&loaded, 0, 1)],
-        [75.0, 75.0, 100.0]
-    );
+    let rates = [rate(&loaded, 1, 2), rate(&loaded, 2, 1), rate(&loaded, 0, 1)];
+    assert_eq!(rates, [75.0, 75.0, 100.0]);
     assert_says(&loaded.warnings, "two ends of 1-2");
 }
 

@@ -15,11 +15,8 @@ fn the_scale_of_the_costs_is_assumed_aloud_or_given() {
         loaded.assumptions[0].contains("32 KiB") && loaded.assumptions[1].contains("A cost of 10 ")
     );
 
-    let told = parse(
-        NODE,
-        &Options { cost_chunk: Some(1 << 20), cost_scale: Some(1.0), ..Options::default() },
-    )
-    .unwrap();
+    let scaled = Options { cost_chunk: Some(1 << 20), cost_scale: Some(1.0), ..Options::default() };
+    let told = parse(NODE, &scaled).unwrap();
     assert_eq!((told.topology.route(0, 1).unwrap().bandwidth, told.assumptions.len()), (160.0, 1));
 }
 
@@ -27,18 +24,12 @@ fn the_scale_of_the_costs_is_assumed_aloud_or_given() {
 fn a_custom_node_is_listed_by_destination() {
     let custom = r#"{"gpus_per_node": 2, "alpha": 0.3, "links": [[0, 2], [1, 0]], "betas": [[0, 40], [50, 0]]}"#;
     let topology = parse(custom, &Options::default()).unwrap().topology;
-    assert_eq!(
-        [(1, 0), (0, 1)].map(|(from, to)| topology.route(from, to).unwrap().bandwidth),
-        [50.0, 20.0]
-    );
+    let rates = [(1, 0), (0, 1)].map(|(from, to)| topology.route(from, to).unwrap().bandwidth);
+    assert_eq!(rates, [50.0, 20.0]);
     for (right, wrong, cause) in
         [("[0, 2], ", "", "2 rows of 2"), ("40", "0", "bandwidth"), (": 2,", ": 0,", "1 to 256")]
     {
-        assert!(
-            parse(&custom.replace(right, wrong), &Options::default())
-                .unwrap_err()
-                .to_string()
-                .contains(cause)
-        );
+        let error = parse(&custom.replace(right, wrong), &Options::default()).unwrap_err();
+        assert!(error.to_string().contains(cause));
     }
 }

@@ -107,10 +107,8 @@ impl Explorer<'_> {
         let (step, done) = (self.step(state, block)?, state.positions[block].1);
         let end = if self.split { step.count.min(done + 1) } else { step.count };
         let cells = |used: bool, first: Slot| -> Option<Vec<_>> {
-            (done..end)
-                .filter(|_| used)
-                .map(|i| self.cell(self.blocks[block].0, first.plus(i)))
-                .collect()
+            let cell = |i| self.cell(self.blocks[block].0, first.plus(i));
+            (done..end).filter(|_| used).map(cell).collect()
         };
         let source = cells(step.op.reads_source(), step.source)?;
         let destination = cells(step.op.writes_destination(), step.destination)?;

@@ -186,17 +186,13 @@ fn a_read_of_what_was_never_written() {
 #[test]
 fn each_way_for_an_output_to_be_wrong() {
     let of_rank_0 = |mistake: &str, step: usize| {
-        format!(
-            "wrong result: output[0] of rank 0 {mistake} (last written by rank 0 block 2 step {step})"
-        )
+        let writer = format!("rank 0 block 2 step {step}");
+        format!("wrong result: output[0] of rank 0 {mistake} (last written by {writer})")
     };
     let program = staged_reduce_scatter;
     assert_fault(program(), set(0, 2, 3, "nop"), &of_rank_0("lacks the input of rank 2", 2));
-    assert_fault(
-        program(),
-        push(0, 2, "re s0 o0"),
-        &of_rank_0("counts the input of rank 1 twice", 4),
-    );
+    let twice = "counts the input of rank 1 twice";
+    assert_fault(program(), push(0, 2, "re s0 o0"), &of_rank_0(twice, 4));
     let mixed = "holds a sum of chunks that do not belong together";
     assert_fault(program(), set(0, 2, 0, "cpy i1 o0"), &of_rank_0(mixed, 3));
     let misplaced = "holds data that belongs elsewhere: input[2] of rank 0";

@@ -25,14 +25,8 @@ pub fn program(kind: Kind, ranks: usize, chunks: u32, text: &str) -> Program {
             steps: steps.split(';').filter(|text| !text.trim().is_empty()).map(step).collect(),
         });
     }
-    Program {
-        collective: Collective::new(kind, ranks, 0).unwrap(),
-        chunks,
-        in_place: false,
-        protocol: Protocol::Simple,
-        tile_bytes: 1024,
-        ranks: programs,
-    }
+    let (collective, protocol) = (Collective::new(kind, ranks, 0).unwrap(), Protocol::Simple);
+    Program { collective, chunks, in_place: false, protocol, tile_bytes: 1024, ranks: programs }
 }
 
 pub fn in_place(program: Program) -> Program {

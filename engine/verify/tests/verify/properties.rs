@@ -63,9 +63,7 @@ fn three_chunks_fit_a_connection_only_as_two_messages() {
 #[test]
 fn an_answer_is_ordered_after_its_question_only_through_another_rank() {
     for program in [round_trip(), fused_round_trip()] {
-        assert_eq!(
-            properties(program),
-            Properties { ordered_within_ranks: false, ..ONE_PLACEMENT }
-        );
+        let unordered = Properties { ordered_within_ranks: false, ..ONE_PLACEMENT };
+        assert_eq!(properties(program), unordered);
     }
 }
