@@ -20,7 +20,7 @@ use trials::Trials;
 
 use crate::{Method, divide, is_finished};
 
-/// A smaller gain is not worth following up, nor replacing a plan that users may already hold.
+/// A smaller gain is not worth replacing a plan that users may already hold.
 const NOTABLE_GAIN: f64 = 1.005;
 
 fn beats(new: Score, old: Score) -> bool {
