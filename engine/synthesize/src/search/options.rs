@@ -14,6 +14,8 @@ use crate::divide;
 /// About evenly spaced in ratio, with the counts that divide a GPU's blocks among few peers.
 const PHASES: [u32; 9] = [1, 2, 3, 4, 5, 6, 8, 12, 16];
 const LANES: [u32; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 48];
+/// Where the runtime fixes the tile, chunks that are split into such pieces pipeline as smaller tiles would.
+const FINE_PIECES: [u32; 5] = [1 << 20, 512 << 10, 256 << 10, 128 << 10, 64 << 10];
 /// Chunks are not split into more transfers than compile in about a second.
 const MOST_SPLIT_TRANSFERS: usize = 400_000;
 /// Blocks that are nearly as slow as the links leave them idle whenever they wait.
@@ -31,6 +33,7 @@ pub fn first_options(pricing: &Pricing, candidate: &Candidate, gap: f64) -> Vec<
     let rank = |&(options, guess_us): &(Options, f64)| {
         (guess_us.max(good_enough_us), options.split, guess_us)
     };
+    let better = |best, next| if rank(&next) < rank(&best) { next } else { best };
     let base =
         Options { joins_parts: candidate.joins_parts, ..pricing.target.options(pricing.request) };
     let (steps, mut found) = (candidate.traffic.steps().max(1), Vec::new());
@@ -45,11 +48,14 @@ pub fn first_options(pricing: &Pricing, candidate: &Candidate, gap: f64) -> Vec<
         for (paired, protocol) in iproduct!([false, true], Protocol::SAFE) {
             let outline = Options { protocol, phases, paired, ..base };
             let widths = widths.iter().map(|(lanes, blocks)| (*lanes, blocks.count(paired)));
-            let complete =
-                |(lanes, blocks)| phased.completions(Options { lanes, ..outline }, blocks);
-            let all =
-                widths.filter(|&(lanes, blocks)| phased.fits(lanes, blocks)).flat_map(complete);
-            let best = all.reduce(|best, next| if rank(&next) < rank(&best) { next } else { best });
+            let widths = widths.filter(|&(lanes, blocks)| phased.fits(lanes, blocks));
+            let outlines = widths.map(|(lanes, blocks)| {
+                let wide = Options { lanes, ..outline };
+                (Options { copy_blocks: phased.copy_blocks(&wide, blocks), ..wide }, blocks)
+            });
+            let tiled = outlines.clone().flat_map(|(wide, blocks)| phased.tiled(wide, blocks));
+            let fine = outlines.flat_map(|(wide, blocks)| phased.finely_split(wide, blocks));
+            let best = [tiled.reduce(better), fine.reduce(better)].into_iter().flatten();
             found.extend(best.map(|best| (best.0, rank(&best).0)));
         }
     }
@@ -64,7 +70,7 @@ pub fn neighbours(
     from: Options,
     longest: u32,
     chunk_bytes: u64,
-) -> [Option<Options>; 17] {
+) -> [Option<Options>; 16] {
     let Options { lanes, split, phases, paired, tile_bytes, .. } = from;
     // A split that gave each lane a piece goes on doing so.
     let with_lanes =
@@ -79,8 +85,6 @@ pub fn neighbours(
         Some(Options { max_count: longest / 2, ..from }),
         Some(Options { split: split * 2, ..from }),
         LANES.into_iter().find(|&more| more > lanes).map(with_lanes),
-        // Small splits often lose what a fine one gains.
-        Some(Options { split: split * 8, max_count: 1, ..from }),
         Some(with_lanes(lanes * 2)),
         Some(Options { paired: !paired, ..from }),
         Some(Options { phases: phases + 1, ..from }),
@@ -192,8 +196,7 @@ impl<'a> Phased<'a> {
     }
 
     /// Completes `outline` with each split and tile size that is worth trying.
-    fn completions(&self, outline: Options, blocks: usize) -> impl Iterator<Item = (Options, f64)> {
-        let copy_blocks = self.copy_blocks(&outline, blocks);
+    fn tiled(&self, outline: Options, blocks: usize) -> impl Iterator<Item = (Options, f64)> {
         let most_split = outline.lanes.min(self.most_split());
         let splits = [1, 2, 3, 4, outline.lanes.max(5)].into_iter();
         let splits =
@@ -201,7 +204,7 @@ impl<'a> Phased<'a> {
         let (tiles, most_steps) =
             (self.pricing.target.tiles(), self.pricing.target.limits().steps_per_block);
         iproduct!(splits, tiles).filter_map(move |(split, &tile_bytes)| {
-            let mut options = Options { split, tile_bytes, copy_blocks, ..outline };
+            let mut options = Options { split, tile_bytes, ..outline };
             let is_one_tile = self.chunk_bytes(split) <= tile_bytes.into();
             // All tiles that hold a whole chunk are alike, and the smallest is cut down if need be.
             let fits =
@@ -210,39 +213,73 @@ impl<'a> Phased<'a> {
                 return None;
             }
             options.max_count = self.most_count(&options, blocks);
-            let steps = |max_count: u32| {
-                let of = |phase: &Phase| {
-                    (phase.most_chunks * split)
-                        .div_ceil(max_count * self.pipeline.lanes(phase.most_chunks, options.lanes))
-                };
-                self.pipeline.phases.iter().map(of).max().unwrap_or(0) as usize
-            };
             let (costs, _) = self.costs(options.protocol);
             let bytes = LONGEST_MESSAGE_STEPS * costs.step_us() * costs.block_rate();
             let short = ((bytes / self.chunk_bytes(split)) as u32).clamp(1, options.max_count);
             // Short messages take more steps, and their waits as many again.
-            if is_one_tile && 2 * steps(short) <= most_steps {
+            if is_one_tile
+                && 2 * self.block_steps(&Options { max_count: short, ..options }) <= most_steps
+            {
                 options.max_count = short;
             }
-            let all_blocks = blocks + copy_blocks as usize;
-            let pieces = self.candidate.schedule.transfers.len() * split as usize;
-            let rank_steps = 2 * pieces
-                / options.max_count.min(split) as usize
-                / self.candidate.schedule.collective.ranks();
-            (steps(options.max_count) <= most_steps
-                && rank_steps <= self.pricing.target.limits().steps_per_rank)
-                .then(|| (options, self.guess_us(&options, all_blocks)))
+            let tile_bytes = self.fixed_tile(outline.protocol).unwrap_or(tile_bytes);
+            self.has_room(&options).then(|| (options, self.guess_us(&options, tile_bytes, blocks)))
         })
     }
 
+    fn fixed_tile(&self, protocol: Protocol) -> Option<u32> {
+        self.pricing.target.costs().cuts_messages.then(|| protocol.nccl_message_bytes())
+    }
+
+    /// Completes `outline` with [`FINE_PIECES`]. Unlike tiles, they overlap only where each step has
+    /// blocks of its own.
+    fn finely_split(
+        &self,
+        outline: Options,
+        blocks: usize,
+    ) -> impl Iterator<Item = (Options, f64)> {
+        let overlaps = outline.phases == self.candidate.traffic.steps();
+        let tile = self.fixed_tile(outline.protocol).filter(|_| overlaps).unwrap_or(0);
+        FINE_PIECES.into_iter().filter(move |&bytes| bytes < tile).filter_map(move |bytes| {
+            let split = self
+                .runnable_split(((self.chunk_bytes(1) as u64 / u64::from(bytes)) as u32).max(1));
+            let fine = Options {
+                split,
+                max_count: 1,
+                tile_bytes: self.pricing.target.tiles()[0],
+                ..outline
+            };
+            let as_tiles = Options { split: self.runnable_split(outline.lanes), ..fine };
+            // The busiest rank may have twice the average of steps, and its waits are as many again.
+            let fits =
+                split <= self.most_split() && self.has_room(&Options { split: 4 * split, ..fine });
+            (split > outline.lanes && fits).then(|| (fine, self.guess_us(&as_tiles, bytes, blocks)))
+        })
+    }
+
+    /// The steps of the busiest block.
+    fn block_steps(&self, options: &Options) -> usize {
+        let of = |phase: &Phase| {
+            let lanes = self.pipeline.lanes(phase.most_chunks, options.lanes);
+            (phase.most_chunks * options.split).div_ceil(options.max_count * lanes)
+        };
+        self.pipeline.phases.iter().map(of).max().unwrap_or(0) as usize
+    }
+
+    fn has_room(&self, options: &Options) -> bool {
+        let (schedule, limits) = (&self.candidate.schedule, self.pricing.target.limits());
+        let pieces = schedule.transfers.len() * options.split as usize;
+        let messages = pieces / options.max_count.min(options.split) as usize;
+        self.block_steps(options) <= limits.steps_per_block
+            && 2 * messages / schedule.collective.ranks() <= limits.steps_per_rank
+    }
+
     /// A launch, the time of the slowest phase over all tiles, and that of filling the pipeline.
-    fn guess_us(&self, options: &Options, blocks: usize) -> f64 {
+    fn guess_us(&self, options: &Options, tile_bytes: u32, blocks: usize) -> f64 {
         let &Options { split, lanes, protocol, paired, .. } = options;
+        let blocks = blocks + options.copy_blocks as usize;
         let (Self { pipeline, candidate, .. }, (costs, flights_us)) = (self, self.costs(protocol));
         let (chunk_bytes, step_us) = (self.chunk_bytes(split), costs.step_us());
-        let cuts_messages = self.pricing.target.costs().cuts_messages;
-        let tile_bytes =
-            if cuts_messages { protocol.nccl_message_bytes() } else { options.tile_bytes };
         let tiles = (chunk_bytes / f64::from(tile_bytes)).ceil();
         let (moving_us, copying_us) =
             (chunk_bytes / costs.block_rate(), chunk_bytes / costs.copy_rate());

@@ -23,8 +23,8 @@ const DOUBT: f64 = 1.1;
 /// The formula can be far off for a whole style, so the first trial of each promises this much less.
 const CURIOSITY: f64 = 0.7;
 
-/// Pairing and protocol. Programs of different styles behave too differently to learn from each other.
-type Style = (bool, Protocol);
+/// Pairing, protocol, and whether a lane gets several pieces. Styles differ too much to learn from each other.
+type Style = (bool, Protocol, bool);
 
 #[derive(Clone, Copy)]
 struct Trial {
@@ -81,7 +81,7 @@ impl<'a> Trials<'a> {
             if let Some((candidate, _)) = unopened.pop_if(is_due) {
                 let first = first_options(self.pricing, &self.candidates[candidate], effort.gap);
                 for (options, guess_us) in first {
-                    let style = (options.paired, options.protocol);
+                    let style = (options.paired, options.protocol, options.split > options.lanes);
                     self.waiting.push(Trial { candidate, options, guess_us, change: None, style });
                 }
                 continue;
