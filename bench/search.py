@@ -36,6 +36,8 @@ def main() -> None:
     report("Slowest numbering over fastest", [max(us) / min(us) for us in times], 1.03)
     named = [case for case in cases(SEARCH, "methods").values() if case["others"]]
     report("All methods over the best one", [it["us"] / min(it["others"]) for it in named], 1.05)
+    faster = [case["others"][0] / case["us"] for case in cases(SEARCH, "links").values()]
+    report("With one link doubled, over without", faster, 1.1)
     if against:
         new, old = cases(SEARCH, "times"), cases(against, "times")
         report("This commit over the other", [new[it]["us"] / old[it]["us"] for it in old], 1.1)

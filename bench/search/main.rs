@@ -1,5 +1,5 @@
 //! The quick stage over a few hundred seeded requests, as a line of JSON for each. bench/search.py
-//! sums them up. The argument is `times`, `methods` or `numberings`.
+//! sums them up. The argument is `times`, `methods`, `numberings` or `links`.
 
 #[path = "../../tests/system/tests/system/random.rs"]
 #[allow(dead_code)]
@@ -62,6 +62,17 @@ fn seeded(seed: u64) -> (String, Request) {
     (format!("seed {seed}, {} GPUs", topology.gpus()), request)
 }
 
+/// One link is twice as fast, in both directions.
+fn with_a_faster_link(request: &Request) -> Request {
+    let mut wiring = request.topology.wiring().clone();
+    let chosen = &wiring.links[Rng::with_seed(request.size).usize(..wiring.links.len())];
+    let ends = [(chosen.from, chosen.to), (chosen.to, chosen.from)];
+    for link in wiring.links.iter_mut().filter(|link| ends.contains(&(link.from, link.to))) {
+        link.bandwidth *= 2.0;
+    }
+    Request { topology: Topology::new(wiring).expect("only a rate changed"), ..request.clone() }
+}
+
 fn cpu_s() -> f64 {
     clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID)
         .map(Duration::from)
@@ -75,7 +86,7 @@ fn time_us(request: &Request) -> Option<f64> {
 
 fn main() {
     let mode = std::env::args().nth(1).unwrap_or_default();
-    let regular = if mode == "numberings" { Vec::new() } else { built_in() };
+    let regular = if mode == "times" || mode == "methods" { built_in() } else { Vec::new() };
     for (name, request) in regular.into_iter().chain((0..160).map(seeded)) {
         let Request { topology, collective, size, runtime, .. } = &request;
         let case = format!("{} of {size} for {runtime} on {name}", collective.name());
@@ -98,6 +109,7 @@ fn main() {
                     time_us(&Request { topology, collective, ..request.clone() })
                 })
                 .collect(),
+            "links" => Vec::from_iter(time_us(&with_a_faster_link(&request))),
             _ => Vec::new(),
         };
         let prediction = simulate(&plan.program, topology, *size, target_of(*runtime).costs())

@@ -144,6 +144,15 @@ fn a_range_is_covered_at_its_ends_and_the_powers_of_two_between() {
 }
 
 #[test]
+fn a_runtime_with_a_fixed_tile_still_pipelines_a_long_path() {
+    for (name, kind) in [("line:6", Kind::Allreduce), ("ring:8", Kind::Reduce)] {
+        let asked = request(&cluster(name, 1), kind, 64 << 20);
+        let plan = quick(&Request { runtime: Runtime::Msccl, ..asked }).unwrap();
+        assert!(plan.predicted_us < 1.15 * plan.bound_us, "{name}: {}", plan.predicted_us);
+    }
+}
+
+#[test]
 fn the_corpus_machines_that_misled_the_search_do_so_no_longer() {
     let Some(corpus) = path_from("COLLSYNTH_CORPUS") else { return };
     let read = |name: &str| {
