@@ -63,6 +63,12 @@ fn in_order_of_work(program: &Program, topology: &Topology) -> Vec<Rank> {
         let shared = uses.iter().map(|&(resource, _)| mix(0, loads[resource]));
         marks[from] = shared.fold(marks[from], u64::wrapping_add);
     }
+    // Ranks that do alike still differ in where they stand among a peer's blocks.
+    for (place, block) in program.ranks.iter().flat_map(|rank| (0..).zip(&rank.blocks)) {
+        if let Some(mark) = block.receive_from.and_then(|peer| marks.get_mut(peer)) {
+            *mark = mark.wrapping_add(mix(1, place));
+        }
+    }
     for _ in 0..2 {
         let old = marks.clone();
         for &(from, to, work) in &sends {
