@@ -20,7 +20,7 @@ const STEPS_PER_TRANSFER: usize = 4;
 const MOST_STEPS: usize = 6_000_000;
 /// About how far a guess is off. Each trial makes more of the same this much less promising.
 const DOUBT: f64 = 1.1;
-/// The formula can be far off for a whole style, so the first trial of each promises this much less.
+/// The formula can be far off for a whole style or method, so its first trial promises this much less.
 const CURIOSITY: f64 = 0.7;
 
 /// Pairing, protocol, and whether a lane gets several pieces. Styles differ too much to learn from each other.
@@ -153,7 +153,8 @@ impl<'a> Trials<'a> {
                 (own, doubt) = (Some(error), doubt * DOUBT);
             }
         }
-        let is_new = self.tried.iter().all(|(old, _)| old.style != trial.style);
+        let is_new = self.tried.iter().all(|(old, _)| old.style != trial.style)
+            || self.tried.iter().all(|(old, _)| method(old) != method(trial));
         let error =
             own.or(least).unwrap_or(if is_new && !self.tried.is_empty() { CURIOSITY } else { 1.0 });
         self.cost_us(trial.candidate, trial.guess_us * error * doubt)
