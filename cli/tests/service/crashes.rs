@@ -154,7 +154,8 @@ async fn a_solver_that_aborts_hangs_or_runs_out_of_memory_costs_one_synthesis() 
         assert!(ended.state() == state && ended.plan.is_some(), "{ended:?}");
         until(async || !is_alive(solver)).await;
     }
-    let huge = request("torus:32x32", Kind::Allreduce, 1 << 30);
+    // Four million transfers, which take several times the cap.
+    let huge = request("torus:45x45", Kind::Allgather, 1 << 30);
     let error = client.request_plan(&huge, NO_SEARCH).await.unwrap_err();
     assert_eq!((error.code(), error.reason().unwrap()), (Code::Aborted, "SOLVER_FAILED".into()));
     // A failure is no answer, so the next request tries again.
