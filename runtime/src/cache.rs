@@ -70,9 +70,10 @@ impl Cached {
     }
 
     fn lock(&self) -> io::Result<Turn> {
-        let file = File::create(self.path()?.0.with_extension("lock"))?;
+        let path = self.path()?.0.with_extension("lock");
+        let file = File::create(&path)?;
         file.lock()?;
-        Ok(Turn(file))
+        Ok(Turn { file, path })
     }
 
     fn write(&self, content: &[u8]) -> io::Result<()> {
@@ -81,15 +82,20 @@ impl Cached {
         file.write_all(digest(&[content]).as_bytes())?;
         file.write_all(content)?;
         file.persist(path)?;
-        fs::remove_file(path.with_extension("lock"))
+        Ok(())
     }
 }
 
-/// Closing the file would not unlock it while a forked child still has it open.
-struct Turn(File);
+/// Whoever has had a turn removes the lock's file, since a latecomer creates it again.
+struct Turn {
+    file: File,
+    path: PathBuf,
+}
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let _ = self.0.unlock();
+        let _ = fs::remove_file(&self.path);
+        // Closing the file would not unlock it while a forked child still has it open.
+        let _ = self.file.unlock();
     }
 }
