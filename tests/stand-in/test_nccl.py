@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import socket
 import struct
 import threading
 import time
@@ -12,10 +13,12 @@ from calls import (
     GLOBAL,
     I32,
     SUM,
+    UniqueId,
     add_up,
     asked,
     cu,
     download,
+    from_rank_0,
     made,
     nccl,
     new_stream,
@@ -232,3 +235,30 @@ def tell_the_version(expected):
 
 def test_the_version_can_be_chosen(run):
     run(tell_the_version, 30000, STAND_IN_NCCL_VERSION=30000)
+
+
+def read_unique_ids():
+    one, other = bytes(new_unique_id()), bytes(new_unique_id())
+    family, port, host = struct.unpack_from("HH4s", one, 8)
+    assert (family, socket.inet_ntoa(host)) == (socket.AF_INET, "127.0.0.1") and port
+    assert one[:8] != other[:8] and not any(one[16:])
+    use_device()
+    with refused(4):
+        made(nccl.CommInitRank, 1, UniqueId(), 0)
+
+
+def test_the_layout_of_a_unique_id(run):
+    run(read_unique_ids)
+
+
+def join_with_marks(marks, status):
+    use_device(rank())
+    unique = UniqueId.from_buffer_copy(from_rank_0("id", lambda: bytes(new_unique_id())))
+    unique.bytes[127] = marks[rank()]
+    with refused(status):
+        made(nccl.CommInitRank, 2, unique, rank())
+
+
+@pytest.mark.parametrize("marks, status", [([7, 7], 0), ([7, 0], 5)])
+def test_the_end_of_a_unique_id_is_free_but_must_agree(run, marks, status):
+    run(join_with_marks, marks, status, ranks=2)

@@ -1,6 +1,5 @@
 // A communicator's life: how it is made, split, shrunk and ended.
 #include <algorithm>
-#include <cstring>
 #include <mutex>
 
 #include "nccl.h"
@@ -41,27 +40,25 @@ int current_device() {
     return use_device_0_unless_chosen(), require_cuda(cuCtxGetDevice(&device)), device;
 }
 
-void start_rank(Communicator** handle, int ranks, SharedRange segment, int rank, int device,
+void start_rank(Communicator** handle, int ranks, const UniqueId& id, int rank, int device,
                 const Config* config) {
     require(handle && rank >= 0 && rank < ranks, INVALID_ARGUMENT, "there is no such rank");
     require(ranks <= MOST_RANKS, INVALID_ARGUMENT, "the stand-in takes at most 64 ranks");
     const auto comm = new_communicator(device, is_blocking(config, true));
     comm->rank = rank, comm->ranks = ranks;
     *handle = publish(comm);
-    add_set_up(comm, [comm, segment] { join(*comm, segment); });
+    add_set_up(comm, [comm, id] { join(*comm, id); });
 }
 
 Status init_rank(const char* name, Communicator** handle, int ranks, const UniqueId& id, int rank,
                  const Config* config) {
-    SharedRange segment;
-    memcpy(&segment, &id, sizeof segment);
-    return api(name, [&] { start_rank(handle, ranks, segment, rank, current_device(), config); });
+    return api(name, [&] { start_rank(handle, ranks, id, rank, current_device(), config); });
 }
 
 struct Wish {
     int color, key, old_rank;
     // The new communicator uses that of its rank 0.
-    SharedRange segment;
+    UniqueId id;
 };
 
 // The wishes of this rank's color, in the order of the new ranks.
@@ -94,11 +91,11 @@ void derive(const std::shared_ptr<Communicator>& parent, const std::set<int>& ab
     if (!parent->blocking) parent->status = IN_PROGRESS;
     add_set_up(parent, [=] {
         const auto wishes =
-            compare_wishes(*parent, members, {color, key, parent->rank, new_segment()});
+            compare_wishes(*parent, members, {color, key, parent->rank, new_unique_id()});
         if (color == NO_COLOR) return;
         child->ranks = wishes.size();
         while (wishes[child->rank].old_rank != parent->rank) ++child->rank;
-        join(*child, wishes[0].segment);
+        join(*child, wishes[0].id);
         child->status = OK;
         *handle = publish(child);
     });
@@ -147,14 +144,6 @@ std::shared_ptr<Communicator> ready(Communicator* handle) {
 
 extern "C" {
 
-Status ncclGetUniqueId(UniqueId* id) {
-    return api(__func__, [&] {
-        require(id, INVALID_ARGUMENT, "a pointer is null");
-        const SharedRange segment = new_segment();
-        memcpy(&(*id = {}), &segment, sizeof segment);
-    });
-}
-
 Status ncclCommInitRank(Communicator** comm, int ranks, UniqueId id, int rank) {
     return init_rank(__func__, comm, ranks, id, rank, nullptr);
 }
@@ -174,11 +163,10 @@ Status ncclCommInitAll(Communicator** comms, int ranks, const int* devices) {
     return api(__func__, [&] {
         require(comms && ranks >= 0, INVALID_ARGUMENT, "there are no communicators to make");
         require_cuda(cuInit(0));
-        const SharedRange segment = new_segment();
+        const UniqueId id = new_unique_id();
         set_up_together([&] {
             for (int rank = 0; rank < ranks; ++rank) {
-                start_rank(comms + rank, ranks, segment, rank, devices ? devices[rank] : rank,
-                           nullptr);
+                start_rank(comms + rank, ranks, id, rank, devices ? devices[rank] : rank, nullptr);
             }
         });
     });

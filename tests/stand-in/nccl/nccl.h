@@ -90,13 +90,17 @@ struct Transfer {
 // Thrown out of a wait by an abort.
 struct Stopped {};
 
-SharedRange new_segment();
+size_t segment_bytes();
 // Waits for all ranks.
-void join(Communicator& comm, const SharedRange& segment);
+void join(Communicator& comm, const UniqueId& id);
 void leave(Communicator& comm);
 void wake(Communicator& comm);
 // Makes all transfers at once. Those with one peer keep their order.
 void exchange(Communicator& comm, Lane lane, const std::vector<Transfer>& transfers);
+
+// unique_id.cpp
+UniqueId new_unique_id();
+SharedRange segment_of(const UniqueId& id);
 
 // arithmetic.cpp
 size_t size_of(Type type);

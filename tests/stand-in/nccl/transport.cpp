@@ -23,6 +23,7 @@ struct Segment {
         int ranks, gpu;
         uint32_t node;
         SharedRange status;
+        UniqueId id;
     };
     struct Ring {
         std::atomic<uint64_t> written, read;
@@ -95,6 +96,9 @@ void check_members(const Communicator& comm, const Segment& segment) {
     for (int rank = 0; rank < comm.ranks; ++rank) {
         const Segment::Member& member = segment.members[rank];
         require(member.ranks == comm.ranks, INVALID_USAGE, "ranks disagree on their number");
+        // NCCL tells communicators apart by a hash of the whole id.
+        require(!memcmp(&member.id, &segment.members[comm.rank].id, sizeof(UniqueId)),
+                INVALID_USAGE, "the ranks' unique ids differ");
         const bool is_first = gpus.insert({member.node, member.gpu}).second;
         require(is_first || knob("NCCL_MULTI_RANK_GPU_ENABLE"), INVALID_USAGE, "duplicate GPU");
         introduce(member.status);
@@ -103,17 +107,16 @@ void check_members(const Communicator& comm, const Segment& segment) {
 
 }  // namespace
 
-SharedRange new_segment() { return reserve_shared(sizeof(Segment)); }
+size_t segment_bytes() { return sizeof(Segment); }
 
-void join(Communicator& comm, const SharedRange& range) {
-    require(range.bytes >= sizeof(Segment), INVALID_ARGUMENT, "that is no unique id");
-    Segment* segment = static_cast<Segment*>(map_shared(range));
+void join(Communicator& comm, const UniqueId& id) {
+    Segment* segment = static_cast<Segment*>(map_shared(segment_of(id)));
     require(segment, SYSTEM_ERROR, "the process that made the unique id has ended");
     comm.segment = segment;
     Segment::Member& own = segment->members[comm.rank];
     require(!own.claimed.exchange(true), INVALID_USAGE, "this rank has joined already");
     own.ranks = comm.ranks, own.gpu = gpu_of_device(comm.device), own.node = this_node();
-    own.status = own_status();
+    own.status = own_status(), own.id = id;
     ++segment->arrived;
     for (int rank = 0; rank < comm.ranks; ++rank) ring_bell(segment->members[rank]);
     for (uint32_t heard = own.bell; segment->arrived < comm.ranks; heard = own.bell) {
