@@ -99,6 +99,18 @@ def order(first: c_void_p, second: c_void_p) -> None:
     cu.StreamWaitEvent(second, event, 0)
 
 
+@contextmanager
+def replayed(stream: c_void_p, times: int = 1) -> Iterator[None]:
+    """Captures the work within, and launches its graph."""
+    graph = c_void_p()
+    cu.StreamBeginCapture_v2(stream, GLOBAL)
+    yield
+    cu.StreamEndCapture(stream, byref(graph))
+    executable = made(cu.GraphInstantiateWithFlags, graph, c_size_t(0))
+    for _ in range(times):
+        cu.GraphLaunch(executable, stream)
+
+
 def upload(values: Sequence[float], code: str = "i") -> c_void_p:
     data = struct.pack(f"{len(values)}{code}", *values)
     address = made(cu.MemAlloc_v2, c_size_t(len(data)))

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import nullcontext
 from ctypes import byref, c_size_t, c_void_p
 
 import pytest
@@ -22,6 +23,7 @@ from calls import (
     pinned_counter,
     rank,
     refused,
+    replayed,
     upload,
     use_device,
     world,
@@ -29,6 +31,7 @@ from calls import (
 
 FAULT = 70
 IMPATIENT = {"STAND_IN_DEADLOCK_SECONDS": 1}
+ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": 1}
 
 
 def hand_over(producer, consumer, has_event, captured):
@@ -76,6 +79,26 @@ def test_a_missing_event(attempt, run, producer, consumer, captured):
     outcome = attempt(hand_over, producer, consumer, False, captured)
     assert outcome.statuses == [FAULT]
     assert "missing event" in outcome.said
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_one_queue_does_not_replace_an_event(attempt, run, captured):
+    run(hand_over, "kernel", "copy", True, captured, **ONE_QUEUE)
+    outcome = attempt(hand_over, "kernel", "copy", False, captured, **ONE_QUEUE)
+    assert "missing event" in outcome.said
+
+
+def wait_for_a_later_stream():
+    use_device()
+    toy, data, later = Toy(), upload([0]), new_stream()
+    toy(new_stream(), data)
+    toy(later, upload([0]))
+    cu.StreamSynchronize(later)
+    toy(later, data)
+
+
+def test_one_queue_does_not_replace_a_wait_of_the_host(attempt):
+    assert "missing event" in attempt(wait_for_a_later_stream, **ONE_QUEUE).said
 
 
 def launch_after_a_plain_copy(blocking):
@@ -166,6 +189,46 @@ def test_two_kernels_that_spin_on_each_other(attempt, run):
         )
         assert outcome.statuses == [FAULT]
         assert "deadlock" in outcome.said and "spinning: collsynth_toy" in outcome.said
+
+
+def wait_for_another_stream(waiter_first, captured):
+    use_device()
+    toy, data, flag, first, second = Toy(), upload([0]), upload([0]), new_stream(), new_stream()
+    steps = [
+        lambda: toy(first, data, flag, 1),
+        lambda: cu.MemsetD8Async(flag, 1, c_size_t(1), second),
+    ]
+    with replayed(first) if captured else nullcontext():
+        order(first, second)
+        for step in steps if waiter_first else reversed(steps):
+            step()
+        order(second, first)
+    cu.CtxSynchronize()
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_streams_that_must_overlap_on_one_queue(attempt, run, captured):
+    run(wait_for_another_stream, True, captured, CUDA_DEVICE_MAX_CONNECTIONS=2, **IMPATIENT)
+    run(wait_for_another_stream, False, captured, **ONE_QUEUE, **IMPATIENT)
+    outcome = attempt(wait_for_another_stream, True, captured, **ONE_QUEUE, **IMPATIENT)
+    assert outcome.statuses == [FAULT]
+    assert "spinning: collsynth_toy" in outcome.said and "cannot start: a fill" in outcome.said
+
+
+def wait_for_another_device():
+    flags = []
+    for device in range(2):
+        use_device(device)
+        flags.append(pinned_counter()[0])
+    for device in range(2):
+        use_device(device)
+        Toy()(new_stream(), flags[device], flags[1 - device], 1)
+        cu.StreamSynchronize(None)
+    cu.CtxSynchronize()
+
+
+def test_each_device_has_its_own_queue(run):
+    run(wait_for_another_device, **ONE_QUEUE, **IMPATIENT)
 
 
 def two_communicators(crossed, late_by):

@@ -38,6 +38,9 @@ struct Context {
     std::vector<TaskNumber> ready = {};
     size_t unfinished_tasks = 0;
     HostThread* last_user = nullptr;
+    // Whether the work of all streams takes turns, in the order in which it was queued.
+    bool has_one_queue = knob("CUDA_DEVICE_MAX_CONNECTIONS") == 1;
+    TaskNumber last_in_queue = 0;
 };
 extern std::vector<Context*>& contexts;
 

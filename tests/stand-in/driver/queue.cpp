@@ -2,6 +2,7 @@
 #include <signal.h>
 
 #include <deque>
+#include <utility>
 
 #include "driver.h"
 
@@ -114,6 +115,14 @@ void observe(TaskNumber last) {
     }
 }
 
+void hold_back(TaskNumber later, TaskNumber earlier) {
+    Task* first = find_task(earlier);
+    if (first && !first->finished) first->dependents.push_back(later), ++find_task(later)->unmet;
+}
+
+// False for the stand-in's own bookkeeping, such as a graph's edges.
+bool reaches_the_gpu(const Work& work) { return !work.name.empty() || work.follows || work.moves; }
+
 }  // namespace
 
 TaskNumber last_task_number() { return queue.first + queue.tasks.size() - 1; }
@@ -129,9 +138,10 @@ TaskNumber submit(Context& context, Work work, std::vector<TaskNumber> after) {
     if (work.moves) work.moves->task = number;
     Task& task = queue.tasks.emplace_back(Task{&context, std::move(work), std::move(after)});
     check_for_races(number);
-    for (const TaskNumber earlier : task.after) {
-        Task* other = find_task(earlier);
-        if (other && !other->finished) other->dependents.push_back(number), ++task.unmet;
+    for (const TaskNumber earlier : task.after) hold_back(number, earlier);
+    // A program cannot rely on this order, so it is not in `after`, where races are looked for.
+    if (context.has_one_queue && reaches_the_gpu(task.work)) {
+        hold_back(number, std::exchange(context.last_in_queue, number));
     }
     ++context.unfinished_tasks;
     context.last_user = &this_thread();
