@@ -12,6 +12,8 @@ from typing import Any
 
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 I32, SUM = 2, 0
+FAULT = 70
+IMPATIENT = {"STAND_IN_DEADLOCK_SECONDS": 1}
 
 
 class Refused(Exception):
@@ -66,6 +68,10 @@ def asked(query: Callable[..., None], handle: c_void_p) -> int:
     answer = ctypes.c_int()
     query(handle, byref(answer))
     return answer.value
+
+
+def shifted(address: c_void_p, by: int) -> c_void_p:
+    return c_void_p((address.value or 0) + by)
 
 
 def rank() -> int:
@@ -162,11 +168,51 @@ def new_unique_id() -> UniqueId:
     return unique
 
 
+@contextmanager
+def group() -> Iterator[None]:
+    nccl.GroupStart()
+    yield
+    nccl.GroupEnd()
+
+
+def shared_unique_id(name: str) -> UniqueId:
+    return UniqueId.from_buffer_copy(from_rank_0(name, lambda: bytes(new_unique_id())))
+
+
 def world(name: str = "world") -> c_void_p:
     """A communicator of all ranks, each on its own GPU."""
     use_device(rank())
-    unique = UniqueId.from_buffer_copy(from_rank_0(name, lambda: bytes(new_unique_id())))
-    return made(nccl.CommInitRank, int(os.environ["WORLD_SIZE"]), unique, rank())
+    return made(nccl.CommInitRank, int(os.environ["WORLD_SIZE"]), shared_unique_id(name), rank())
+
+
+def one_thread_for(devices: int) -> list[c_void_p]:
+    """This process's ranks of a communicator in which each process has that many."""
+    unique, ranks = shared_unique_id("world"), devices * int(os.environ["WORLD_SIZE"])
+    comms = []
+    with group():
+        for device in range(devices):
+            use_device(device)
+            comms.append(made(nccl.CommInitRank, ranks, unique, devices * rank() + device))
+    return comms
+
+
+def split(parent: c_void_p) -> c_void_p:
+    """A communicator of the same ranks."""
+    child = c_void_p()
+    nccl.CommSplit(parent, 0, 0, byref(child), None)
+    return child
+
+
+def send(
+    data: c_void_p, peer: int, comm: c_void_p, stream: c_void_p | None = None, count: int = 1
+) -> None:
+    nccl.Send(data, c_size_t(count), I32, peer, comm, stream)
+
+
+def receive(
+    room: c_void_p, peer: int, comm: c_void_p, stream: c_void_p | None = None, count: int = 1
+) -> None:
+    nccl.Recv(room, c_size_t(count), I32, peer, comm, stream)
 
 
 def add_up(data: c_void_p, comm: c_void_p, stream: c_void_p | None = None, count: int = 1) -> None:

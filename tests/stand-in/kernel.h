@@ -1,6 +1,8 @@
 // What the driver needs of a library of kernels. kernel.cpp makes one of collsynth's source.
 #pragma once
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 namespace stand_in {
@@ -10,6 +12,13 @@ struct Access {
     size_t bytes;
     bool writes;
 };
+
+inline bool conflict(const Access& one, const Access& other) {
+    const auto start = [](const Access& access) { return uintptr_t(access.start); };
+    return (one.writes || other.writes) &&
+           std::max(start(one), start(other)) <
+               std::min(start(one) + one.bytes, start(other) + other.bytes);
+}
 
 // Whether this is device memory that no queued work is about to write.
 using IsSettled = bool (*)(const void* start, size_t bytes);

@@ -18,13 +18,13 @@ from calls import (
     asked,
     cu,
     download,
-    from_rank_0,
     made,
     nccl,
     new_stream,
     new_unique_id,
     rank,
     refused,
+    shared_unique_id,
     upload,
     use_device,
     world,
@@ -253,7 +253,7 @@ def test_the_layout_of_a_unique_id(run):
 
 def join_with_marks(marks, status):
     use_device(rank())
-    unique = UniqueId.from_buffer_copy(from_rank_0("id", lambda: bytes(new_unique_id())))
+    unique = shared_unique_id("id")
     unique.bytes[127] = marks[rank()]
     with refused(status):
         made(nccl.CommInitRank, 2, unique, rank())

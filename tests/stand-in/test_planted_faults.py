@@ -7,8 +7,10 @@ from ctypes import byref, c_size_t, c_void_p
 
 import pytest
 from calls import (
+    FAULT,
     GLOBAL,
     I32,
+    IMPATIENT,
     RELAXED,
     SUM,
     THREAD_LOCAL,
@@ -29,8 +31,6 @@ from calls import (
     world,
 )
 
-FAULT = 70
-IMPATIENT = {"STAND_IN_DEADLOCK_SECONDS": 1}
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": 1}
 
 

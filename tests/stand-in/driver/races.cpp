@@ -6,13 +6,6 @@ namespace stand_in {
 
 namespace {
 
-bool conflict(const Access& one, const Access& other) {
-    const auto start = [](const Access& access) { return uintptr_t(access.start); };
-    return (one.writes || other.writes) &&
-           std::max(start(one), start(other)) <
-               std::min(start(one) + one.bytes, start(other) + other.bytes);
-}
-
 const Access* first_conflict(const Work& work, const Access& access) {
     for (const Access& own : work.accesses) {
         if (conflict(own, access)) return &own;

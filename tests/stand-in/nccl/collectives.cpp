@@ -128,6 +128,19 @@ Transfer message_of(const Call& call) {
     return transfer;
 }
 
+// A group's messages are under way together, so none may touch what another receives.
+void check_for_overlaps(const std::vector<Transfer>& messages, int rank) {
+    const auto access = [](const Transfer& one) { return Access{one.data, one.bytes, !one.sends}; };
+    for (auto one = messages.begin(); one != messages.end(); ++one) {
+        for (auto other = messages.begin(); other != one; ++other) {
+            const bool stays_in_place = one->peer == rank && other->peer == rank &&
+                                        one->sends != other->sends && one->data == other->data;
+            if (stays_in_place || !conflict(access(*one), access(*other))) continue;
+            fail("a receive's buffer overlaps that of another message in its group");
+        }
+    }
+}
+
 }  // namespace
 
 std::vector<Access> accesses_of(const Call& call) {
@@ -145,6 +158,7 @@ void run_calls(const std::vector<Call>& calls) {
                 Collective(call).run();
             }
         }
+        check_for_overlaps(messages, calls[0].comm->rank);
         exchange(*calls[0].comm, MESSAGES, messages);
     } catch (const Stopped&) {
         // An aborted kernel leaves its outputs as they are.

@@ -62,10 +62,17 @@ size_t move_through(Segment::Ring& ring, bool sends, char* data, size_t bytes) {
 // A transfer under way: its label goes first, then its data.
 struct Progress {
     const Transfer& transfer;
+    // Whether it is a send that may not end before its receive has started.
+    const bool awaits_receive;
     Label label = transfer.label;
     size_t moved = 0;
+    bool is_done = false;
 
-    bool is_done() const { return moved == sizeof label + transfer.bytes; }
+    // A receive starts by taking the label. No later send writes to the ring before this one ends.
+    bool may_end(const Segment::Ring& ring) const {
+        return moved == sizeof label + transfer.bytes &&
+               (!awaits_receive || ring.written - ring.read <= transfer.bytes);
+    }
 
     bool advance(Segment::Ring& ring, int rank) {
         const size_t before = moved;
@@ -145,7 +152,10 @@ void exchange(Communicator& comm, Lane lane, const std::vector<Transfer>& transf
     Segment& segment = *comm.segment;
     Segment::Member& own = segment.members[comm.rank];
     std::vector<Progress> all;
-    for (const Transfer& transfer : transfers) all.push_back({transfer});
+    for (const Transfer& transfer : transfers) {
+        const bool leaves_node = segment.members[transfer.peer].node != own.node;
+        all.push_back({transfer, lane == MESSAGES && transfer.sends && leaves_node});
+    }
     while (true) {
         const uint32_t heard = own.bell;
         if (lane == SET_UP ? comm.aborted : comm.stopped) throw Stopped();
@@ -154,10 +164,11 @@ void exchange(Communicator& comm, Lane lane, const std::vector<Transfer>& transf
         for (Progress& progress : all) {
             const bool sends = progress.transfer.sends;
             const int peer = progress.transfer.peer;
-            if (progress.is_done() || ring_is_taken[sends][peer]) continue;
+            if (progress.is_done || ring_is_taken[sends][peer]) continue;
             auto& ring = segment.rings[lane][sends ? comm.rank : peer][sends ? peer : comm.rank];
             if (progress.advance(ring, comm.rank)) moved = true, ring_bell(segment.members[peer]);
-            if (!progress.is_done()) ring_is_taken[sends][peer] = true, awaited = peer;
+            progress.is_done = progress.may_end(ring);
+            if (!progress.is_done) ring_is_taken[sends][peer] = true, awaited = peer;
         }
         if (moved) note_progress();
         if (awaited < 0) return;
