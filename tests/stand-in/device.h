@@ -61,5 +61,7 @@ Result launch(Stream* stream, Work kernel);
 // Whether a kernel of this context may touch this memory.
 bool can_reach(Context* context, const Access& access);
 void wait_until_reached(const Mark& mark);
+// Waits as a free does.
+void wait_until_idle(Context* context);
 
 }  // namespace stand_in

@@ -175,4 +175,8 @@ void wait_until_reached(const Mark& mark) {
     api(__func__, [&] { wait_for(mark.task); });
 }
 
+void wait_until_idle(Context* context) {
+    api(__func__, [&] { wait_for(*context); });
+}
+
 }  // namespace stand_in

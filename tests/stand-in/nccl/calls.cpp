@@ -21,7 +21,8 @@ Status issue(const char* name, Kind kind, const void* input, void* output, size_
     if (instant) return OK;
     return api(name, [&] {
         Call call = {name, kind, input, output, count, {type, op, {}}, peer, stream, ready(comm)};
-        require(!comm->stopped, INVALID_USAGE, "the communicator is revoked");
+        require(!comm->resources->stopped, INVALID_USAGE,
+                "the communicator is revoked or aborted");
         require(!comm->finalized, INVALID_USAGE, "the communicator is finalized");
         require(peer >= 0 && peer < comm->ranks, INVALID_ARGUMENT, "there is no such rank");
         if (unsigned(op) >= FIRST_USER_OPERATOR) look_up_user_operator(call);

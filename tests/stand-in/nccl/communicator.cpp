@@ -9,22 +9,14 @@ namespace stand_in::nccl {
 namespace {
 
 constexpr int NO_COLOR = -1, SHRINK_ABORT = 1;
-constexpr unsigned CONFIG_MAGIC = 0xcafebeef;
 
 std::mutex registry_lock;
 auto& registry = *new std::map<Communicator*, std::shared_ptr<Communicator>>();
 
-bool is_blocking(const Config* config, bool inherited) {
-    require(!config || config->magic == CONFIG_MAGIC, INVALID_ARGUMENT,
-            "the config does not come from NCCL_CONFIG_INITIALIZER");
-    const bool is_set = config && config->blocking != INT32_MIN;
-    return knob("NCCL_COMM_BLOCKING", is_set ? config->blocking : inherited);
-}
-
 // The reference is never given back, like the CUDA runtime's own.
-std::shared_ptr<Communicator> new_communicator(int device, bool blocking) {
+std::shared_ptr<Communicator> new_communicator(int device, Settings settings) {
     const auto comm = std::make_shared<Communicator>();
-    comm->device = device, comm->blocking = blocking;
+    comm->device = device, comm->settings = settings;
     require_cuda(cuDevicePrimaryCtxRetain(&comm->context, device));
     return comm;
 }
@@ -44,10 +36,10 @@ void start_rank(Communicator** handle, int ranks, const UniqueId& id, int rank, 
                 const Config* config) {
     require(handle && rank >= 0 && rank < ranks, INVALID_ARGUMENT, "there is no such rank");
     require(ranks <= MOST_RANKS, INVALID_ARGUMENT, "the stand-in takes at most 64 ranks");
-    const auto comm = new_communicator(device, is_blocking(config, true));
-    comm->rank = rank, comm->ranks = ranks;
+    const auto comm = new_communicator(device, settings_of(config));
+    comm->rank = rank, comm->ranks = ranks, comm->id = id;
     *handle = publish(comm);
-    add_set_up(comm, [comm, id] { join(*comm, id); });
+    add_set_up(comm, [comm] { join(*comm); });
 }
 
 Status init_rank(const char* name, Communicator** handle, int ranks, const UniqueId& id, int rank,
@@ -80,22 +72,22 @@ std::vector<Wish> compare_wishes(Communicator& parent, const std::vector<int>& m
 
 // As in NCCL, the new handle stays null until the set-up has ended.
 void derive(const std::shared_ptr<Communicator>& parent, const std::set<int>& absent, int color,
-            int key, Communicator** handle, const Config* config) {
+            int key, Communicator** handle, const Config* config, bool shares) {
     require(handle, INVALID_ARGUMENT, "a pointer is null");
     *handle = nullptr;
     std::vector<int> members;
     for (int rank = 0; rank < parent->ranks; ++rank) {
         if (!absent.count(rank)) members.push_back(rank);
     }
-    const auto child = new_communicator(parent->device, is_blocking(config, parent->blocking));
-    if (!parent->blocking) parent->status = IN_PROGRESS;
-    add_set_up(parent, [=] {
+    const auto child = new_communicator(parent->device, settings_of(config, parent->settings));
+    if (shares && !parent->resources->stopped) child->resources = parent->resources;
+    add_derivation(parent, [=] {
         const auto wishes =
             compare_wishes(*parent, members, {color, key, parent->rank, new_unique_id()});
         if (color == NO_COLOR) return;
-        child->ranks = wishes.size();
+        child->ranks = wishes.size(), child->id = wishes[0].id;
         while (wishes[child->rank].old_rank != parent->rank) ++child->rank;
-        join(*child, wishes[0].id);
+        join(*child, parent.get());
         child->status = OK;
         *handle = publish(child);
     });
@@ -103,15 +95,33 @@ void derive(const std::shared_ptr<Communicator>& parent, const std::set<int>& ab
 
 // This waits for the communicator's queued kernels, and so for whatever is queued before them.
 void stop_kernels(Communicator& comm) {
-    comm.stopped = true;
+    comm.resources->stopped = true;
     wake(comm);
-    wait_until_reached(*comm.last_kernel);
+    wait_until_reached(*comm.resources->last_kernel);
 }
 
-void retire(Communicator& comm) {
-    leave(comm);
+// Empty until all ranks that this process has in the communicator have been retired.
+std::vector<std::shared_ptr<Communicator>> retire(const std::shared_ptr<Communicator>& comm) {
+    static auto& retired = *new std::map<std::string, std::vector<std::shared_ptr<Communicator>>>();
     const std::lock_guard<std::mutex> guard(registry_lock);
-    registry.erase(&comm);
+    registry.erase(comm.get());
+    const std::string id(comm->id.bytes, sizeof comm->id);
+    retired[id].push_back(comm);
+    if (retired[id].size() < comm->ranks_in_process) return {};
+    return std::move(retired.extract(id).mapped());
+}
+
+// As in NCCL, a process's last rank does this for all of them. The others wait for nothing.
+void reclaim(const std::shared_ptr<Communicator>& last) {
+    const auto comms = retire(last);
+    for (const auto& comm : comms) wait_until_reached(*comm->resources->last_kernel), leave(*comm);
+    // NCCL frees device memory, which waits for everyone's kernels.
+    for (const auto& comm : comms) wait_until_idle(comm->context);
+}
+
+void end(const std::shared_ptr<Communicator>& comm) {
+    const bool waits_for_group = version() >= 22200;
+    waits_for_group ? add_ending([comm] { reclaim(comm); }) : reclaim(comm);
 }
 
 }  // namespace
@@ -173,7 +183,10 @@ Status ncclCommInitAll(Communicator** comms, int ranks, const int* devices) {
 }
 
 Status ncclCommSplit(Communicator* comm, int color, int key, Communicator** child, Config* config) {
-    return api(__func__, [&] { derive(ready(comm), {}, color, key, child, config); });
+    return api(__func__, [&] {
+        const auto parent = ready(comm);
+        derive(parent, {}, color, key, child, config, parent->settings.split_shares);
+    });
 }
 
 Status ncclCommShrink(Communicator* comm, int* excluded, int count, Communicator** child,
@@ -184,31 +197,27 @@ Status ncclCommShrink(Communicator* comm, int* excluded, int count, Communicator
         const std::set<int> absent(excluded, excluded + count);
         require(!absent.count(parent->rank), INVALID_ARGUMENT, "this rank is excluded");
         if (flags & SHRINK_ABORT) stop_kernels(*parent);
-        derive(parent, absent, 0, parent->rank, child, config);
+        derive(parent, absent, 0, parent->rank, child, config, parent->settings.shrink_shares);
     });
 }
 
 Status ncclCommFinalize(Communicator* comm) {
     return !comm ? OK : api(__func__, [&] {
         require(!std::exchange(ready(comm)->finalized, true), INVALID_ARGUMENT, "finalized twice");
-        wait_until_reached(*comm->last_kernel);
+        wait_until_reached(*comm->resources->last_kernel);
     });
 }
 
 Status ncclCommDestroy(Communicator* handle) {
-    return !handle ? OK : api(__func__, [&] {
-        const auto comm = live(handle);
-        wait_until_reached(*comm->last_kernel);
-        retire(*comm);
-    });
+    return !handle ? OK : api(__func__, [&] { end(live(handle)); });
 }
 
 Status ncclCommAbort(Communicator* handle) {
     return !handle ? OK : api(__func__, [&] {
         const auto comm = live(handle);
-        comm->aborted = true;
-        stop_kernels(*comm);
-        retire(*comm);
+        comm->resources->aborted = comm->resources->stopped = true;
+        wake(*comm);
+        end(comm);
     });
 }
 
@@ -219,8 +228,12 @@ Status ncclCommRevoke(Communicator* comm, int flags) {
     });
 }
 
-Status ncclCommGetAsyncError(Communicator* comm, Status* status) {
-    return attempt(__func__, [&] { *status = live(comm)->status; });
+Status ncclCommGetAsyncError(Communicator* handle, Status* status) {
+    return attempt(__func__, [&] {
+        const auto comm = live(handle);
+        *status = comm->status;
+        if (*status == OK) *status = comm->resources->network_status;
+    });
 }
 
 Status ncclCommCount(Communicator* comm, int* ranks) {

@@ -30,9 +30,9 @@ Status api(const char* name, const std::function<void()>& body) {
 
 extern "C" {
 
-Status ncclGetVersion(int* version) {
-    if (!version) return INVALID_ARGUMENT;
-    return *version = knob("STAND_IN_NCCL_VERSION", 23203), OK;
+Status ncclGetVersion(int* told) {
+    if (!told) return INVALID_ARGUMENT;
+    return *told = version(), OK;
 }
 
 const char* ncclGetErrorString(Status status) {

@@ -1,5 +1,6 @@
 // Groups. Nothing reaches a stream before the outermost end, and a lone call is a group of one.
 #include <algorithm>
+#include <future>
 #include <set>
 #include <thread>
 
@@ -13,13 +14,15 @@ constexpr unsigned KERNEL_BLOCKS = 32;
 
 struct SetUp {
     std::shared_ptr<Communicator> comm;
-    std::function<void()> run;
+    std::vector<std::function<void()>> steps = {};
+    bool derives = false;
 };
 
 struct Group {
     int depth = 0;
     Status status = OK;
     std::vector<SetUp> set_ups;
+    std::vector<std::function<void()>> endings;
     // Those of each communicator, in the order in which the communicators first came up.
     std::vector<std::vector<Call>> calls;
 };
@@ -66,23 +69,42 @@ void launch_kernel(const std::vector<Call>& calls) {
     const long delay_us = knob("STAND_IN_NCCL_DELAY_US") * calls.size();
     kernel.run = [calls, delay_us](unsigned) { sleep_busily(delay_us), run_calls(calls); };
     kernel.sms_per_piece = std::min(KERNEL_BLOCKS, sm_count());
-    kernel.follows = kernel.moves = comm.last_kernel;
+    kernel.follows = kernel.moves = comm.resources->last_kernel;
     for (Stream* other : others) order(other, first);
     require_cuda(launch(first, std::move(kernel)));
     for (Stream* other : others) order(first, other);
 }
 
+SetUp& set_up_of(const std::shared_ptr<Communicator>& comm) {
+    for (SetUp& set_up : group.set_ups) {
+        if (set_up.comm == comm) return set_up;
+    }
+    return group.set_ups.emplace_back(SetUp{comm});
+}
+
+// A blocking communicator that was well stays so, whatever fails here.
+Status run_steps(const SetUp& set_up) {
+    const Status status = attempt("set-up", [&] {
+        for (const auto& step : set_up.steps) step();
+    });
+    if (set_up.comm->status == IN_PROGRESS) set_up.comm->status = status;
+    return status;
+}
+
 // Each gets a thread, since one may wait for another.
 Status run_set_ups(const std::vector<SetUp>& set_ups) {
-    std::vector<std::thread> threads;
-    for (const SetUp& set_up : set_ups) {
-        threads.emplace_back([set_up] { set_up.comm->status = attempt("set-up", set_up.run); });
-    }
+    std::vector<std::future<Status>> awaited;
     Status status = OK;
-    for (size_t i = 0; i < threads.size(); ++i) {
-        const Communicator& comm = *set_ups[i].comm;
-        comm.blocking ? threads[i].join() : threads[i].detach();
-        if (status == OK) status = comm.blocking ? comm.status.load() : IN_PROGRESS;
+    for (const SetUp& set_up : set_ups) {
+        if (set_up.comm->settings.blocking) {
+            awaited.push_back(std::async(std::launch::async, run_steps, set_up));
+        } else {
+            set_up.comm->status = status = IN_PROGRESS;
+            std::thread(run_steps, set_up).detach();
+        }
+    }
+    for (auto& result : awaited) {
+        if (const Status own = result.get(); status == OK) status = own;
     }
     return status;
 }
@@ -92,6 +114,7 @@ void finish_unless_in_group() {
     const Group ended = std::exchange(group, {});
     require(ended.status == OK, ended.status, "");
     const Status status = run_set_ups(ended.set_ups);
+    for (const auto& end : ended.endings) end();
     for (const std::vector<Call>& calls : ended.calls) launch_kernel(calls);
     require(status == OK, status, "");
 }
@@ -106,7 +129,20 @@ void add_call(Call call) {
 }
 
 void add_set_up(std::shared_ptr<Communicator> comm, std::function<void()> set_up) {
-    group.set_ups.push_back({std::move(comm), std::move(set_up)});
+    set_up_of(comm).steps.push_back(std::move(set_up));
+    finish_unless_in_group();
+}
+
+// NCCL would run two of them at once, over the parent's one ring of sockets.
+void add_derivation(std::shared_ptr<Communicator> parent, std::function<void()> set_up) {
+    if (std::exchange(set_up_of(parent).derives, true)) {
+        fail("one group splits or shrinks a communicator twice");
+    }
+    add_set_up(std::move(parent), std::move(set_up));
+}
+
+void add_ending(std::function<void()> end) {
+    group.endings.push_back(std::move(end));
     finish_unless_in_group();
 }
 

@@ -41,7 +41,7 @@ Status ncclCommWindowDeregister(Communicator* comm, void*) {
 }
 
 Status ncclCommSuspend(Communicator* comm, int) {
-    return api(__func__, [&] { wait_until_reached(*ready(comm)->last_kernel); });
+    return api(__func__, [&] { wait_until_reached(*ready(comm)->resources->last_kernel); });
 }
 
 Status ncclCommResume(Communicator* comm) {

@@ -31,10 +31,16 @@ struct UniqueId {
 struct Config {
     size_t size;
     unsigned magic, version;
-    int blocking;
+    int blocking, cluster_size, least_blocks, most_blocks;
+    const char* network;
+    int split_share, traffic_class;
+    const char* name;
+    int collnet, block_policy, shrink_share;
 };
 
 constexpr int MOST_RANKS = 64;
+
+inline int version() { return knob("STAND_IN_NCCL_VERSION", 23203); }
 
 // errors.cpp
 struct Refusal {
@@ -56,21 +62,38 @@ struct Scalar {
     char value[8];
 };
 
+// settings.cpp
+struct Settings {
+    bool blocking = true;
+    // Whether the communicators that are split or shrunk from this one share its resources.
+    bool split_shares = false, shrink_shares = false;
+};
+Settings settings_of(const Config* config, const Settings& inherited = {});
+
 // transport.cpp
 struct Segment;
 enum Lane { COLLECTIVES, MESSAGES, SET_UP, LANES };
 
+// A child has its own, unless its parent's settings say that they share them.
+struct Resources {
+    // Set by an abort or a revocation. It ends the kernels.
+    std::atomic<bool> stopped = false, aborted = false;
+    std::atomic<Status> network_status = OK;
+    // NCCL runs the kernels in the order of their launch, on whichever streams.
+    std::shared_ptr<Mark> last_kernel = std::make_shared<Mark>();
+};
+
 struct Communicator : std::enable_shared_from_this<Communicator> {
     int rank = 0, ranks = 0, device = 0;
+    std::atomic<unsigned> ranks_in_process = 1;
+    UniqueId id = {};
     Context* context = nullptr;
-    bool blocking = true, finalized = false;
-    // What ncclCommGetAsyncError tells.
+    Settings settings;
+    bool finalized = false;
+    // That of its set-up.
     std::atomic<Status> status = IN_PROGRESS;
-    // Set by an abort or a revocation. It ends the communicator's kernels.
-    std::atomic<bool> stopped = false, aborted = false;
+    std::shared_ptr<Resources> resources = std::make_shared<Resources>();
     std::atomic<Segment*> segment = nullptr;
-    // NCCL runs a communicator's kernels in the order of their launch, on whichever streams.
-    std::shared_ptr<Mark> last_kernel = std::make_shared<Mark>();
     std::map<int, Scalar> user_operators;
 
     ~Communicator();
@@ -91,8 +114,8 @@ struct Transfer {
 struct Stopped {};
 
 size_t segment_bytes();
-// Waits for all ranks.
-void join(Communicator& comm, const UniqueId& id);
+// Waits for all ranks, or for an abort of the communicator or of its parent.
+void join(Communicator& comm, const Communicator* parent = nullptr);
 void leave(Communicator& comm);
 void wake(Communicator& comm);
 // Makes all transfers at once. Those with one peer keep their order.
@@ -151,9 +174,11 @@ std::shared_ptr<Communicator> ready(Communicator* handle);
 void use_device_0_unless_chosen();
 
 // group.cpp
-// Outside a group, these two act at once.
+// Outside a group, these act at once.
 void add_call(Call call);
 void add_set_up(std::shared_ptr<Communicator> comm, std::function<void()> set_up);
+void add_derivation(std::shared_ptr<Communicator> parent, std::function<void()> set_up);
+void add_ending(std::function<void()> end);
 // As a group around `add_them`.
 void set_up_together(const std::function<void()>& add_them);
 void fail_group(Status status);

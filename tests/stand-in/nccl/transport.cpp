@@ -95,7 +95,7 @@ struct Progress {
 void look_for_lost_peer(Communicator& comm, int peer) {
     const Segment::Member& member = comm.segment.load()->members[peer];
     const bool is_gone = member.left || kill(member.status.process, 0) != 0;
-    if (is_gone && member.node != this_node()) comm.status = REMOTE_ERROR;
+    if (is_gone && member.node != this_node()) comm.resources->network_status = REMOTE_ERROR;
 }
 
 void check_members(const Communicator& comm, const Segment& segment) {
@@ -104,8 +104,8 @@ void check_members(const Communicator& comm, const Segment& segment) {
         const Segment::Member& member = segment.members[rank];
         require(member.ranks == comm.ranks, INVALID_USAGE, "ranks disagree on their number");
         // NCCL tells communicators apart by a hash of the whole id.
-        require(!memcmp(&member.id, &segment.members[comm.rank].id, sizeof(UniqueId)),
-                INVALID_USAGE, "the ranks' unique ids differ");
+        require(!memcmp(&member.id, &comm.id, sizeof comm.id), INVALID_USAGE,
+                "the ranks' unique ids differ");
         const bool is_first = gpus.insert({member.node, member.gpu}).second;
         require(is_first || knob("NCCL_MULTI_RANK_GPU_ENABLE"), INVALID_USAGE, "duplicate GPU");
         introduce(member.status);
@@ -116,21 +116,23 @@ void check_members(const Communicator& comm, const Segment& segment) {
 
 size_t segment_bytes() { return sizeof(Segment); }
 
-void join(Communicator& comm, const UniqueId& id) {
-    Segment* segment = static_cast<Segment*>(map_shared(segment_of(id)));
+void join(Communicator& comm, const Communicator* parent) {
+    Segment* segment = static_cast<Segment*>(map_shared(segment_of(comm.id)));
     require(segment, SYSTEM_ERROR, "the process that made the unique id has ended");
     comm.segment = segment;
     Segment::Member& own = segment->members[comm.rank];
     require(!own.claimed.exchange(true), INVALID_USAGE, "this rank has joined already");
     own.ranks = comm.ranks, own.gpu = gpu_of_device(comm.device), own.node = this_node();
-    own.status = own_status(), own.id = id;
+    own.status = own_status(), own.id = comm.id;
     ++segment->arrived;
     for (int rank = 0; rank < comm.ranks; ++rank) ring_bell(segment->members[rank]);
     for (uint32_t heard = own.bell; segment->arrived < comm.ranks; heard = own.bell) {
-        if (comm.aborted) throw Stopped();
+        if (comm.resources->aborted || (parent && parent->resources->aborted)) throw Stopped();
         await_bell(own, heard);
     }
     check_members(comm, *segment);
+    const auto is_here = [](const Segment::Member& one) { return one.status.process == getpid(); };
+    comm.ranks_in_process = std::count_if(segment->members, segment->members + comm.ranks, is_here);
 }
 
 void wake(Communicator& comm) {
@@ -158,7 +160,7 @@ void exchange(Communicator& comm, Lane lane, const std::vector<Transfer>& transf
     }
     while (true) {
         const uint32_t heard = own.bell;
-        if (lane == SET_UP ? comm.aborted : comm.stopped) throw Stopped();
+        if (lane == SET_UP ? comm.resources->aborted : comm.resources->stopped) throw Stopped();
         bool ring_is_taken[2][MOST_RANKS] = {}, moved = false;
         int awaited = -1;
         for (Progress& progress : all) {
