@@ -22,6 +22,7 @@ constexpr int FAULT_STATUS = 70;
 extern std::atomic<bool> instant;
 
 int gpu_of_device(int device);
+bool can_be_peers(int gpu, int other);
 
 // Memory that any process can map. It has no name in a file system, so nothing is left behind.
 struct SharedRange {
@@ -31,6 +32,18 @@ struct SharedRange {
 SharedRange reserve_shared(size_t bytes);
 // Null if the range's process has ended.
 void* map_shared(const SharedRange& range, void* at = nullptr);
+
+// Memory as cuMemCreate makes it. Legacy IPC refuses it, and it lasts until its last mapping goes.
+struct Mappable {
+    SharedRange range, mapping_count;
+};
+// On the current device. All of that device's peers in this process can reach it.
+Result allocate_mappable(void** address, size_t bytes);
+// Tells the memory that holds these bytes, and how far into it they start.
+Result find_mappable(const void* start, size_t bytes, Mappable* memory, size_t* offset);
+// Only this context can reach the new mapping.
+Result map_into(Context* context, const Mappable& memory, void** address);
+Result unmap(void* address);
 
 // A deadlock is looked for among processes that know each other, directly or not.
 SharedRange own_status();

@@ -25,6 +25,12 @@ inline uint32_t this_node() {
     return std::hash<std::string>()(name ? name : "");
 }
 
+// Nodes that agree in both are one NVLink domain, unless the cluster is 0.
+struct Fabric {
+    unsigned char cluster = knob("STAND_IN_CLUSTER");
+    unsigned clique = knob("STAND_IN_CLIQUE");
+};
+
 // Here, and in all stand-ins, `gpu` is a GPU's place on its node, whichever of them are visible.
 inline unsigned pci_bus(int gpu) { return 0x1a + 0x1c * gpu; }
 

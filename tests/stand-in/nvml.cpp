@@ -159,8 +159,8 @@ Status nvmlDeviceGetNvLinkRemotePciInfo_v2(Device* device, unsigned link, PciInf
 Status nvmlDeviceGetGpuFabricInfoV(Device* device, FabricInfo* info) {
     constexpr unsigned VERSION = sizeof(FabricInfo) | 2 << 24;
     if (info && info->version != VERSION) return VERSION_MISMATCH;
-    FabricInfo joined = {VERSION, {}, OK, unsigned(knob("STAND_IN_CLIQUE")), FABRIC_COMPLETED, 0};
-    memset(joined.cluster, knob("STAND_IN_CLUSTER"), sizeof joined.cluster);
+    FabricInfo joined = {VERSION, {}, OK, Fabric().clique, FABRIC_COMPLETED, 0};
+    memset(joined.cluster, Fabric().cluster, sizeof joined.cluster);
     return answer(check(device), info, joined);
 }
 

@@ -53,13 +53,13 @@ def send_twice_to_a_late_receiver():
         with group():
             send(data, 1, comm, stream)
             send(data, 1, comm, stream)
+        time.sleep(0.5)
+        with refused(NOT_READY):
+            cu.StreamQuery(stream)
     else:
         receive(data, 0, comm, stream)
-    # Rank 1 makes its second receive only after the split.
-    time.sleep(0.5)
-    with refused(NOT_READY if rank() == 0 else 0):
-        cu.StreamQuery(stream)
-    split(comm)
+        cu.StreamSynchronize(stream)
+    split(comm)  # The hosts meet here.
     if rank() == 1:
         receive(data, 0, comm, stream)
     cu.StreamSynchronize(stream)

@@ -97,7 +97,6 @@ template <class T> T& live(const std::set<T*>& handles, T* handle) {
 
 // device.cpp, context.cpp
 Context& context_of_device(int device);
-bool can_be_peers(int gpu, int other);
 Context& current_context();
 
 // memory.cpp

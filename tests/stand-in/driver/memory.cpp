@@ -14,7 +14,9 @@ constexpr size_t GUARD_BYTES = 64 << 10;
 // New memory holds rubbish, as on a GPU. Only its ends get any, which keeps large buffers cheap.
 constexpr size_t RUBBISH_BYTES = 1 << 20;
 
-enum class Origin { Device, Pool, Pinned, Imported };
+constexpr size_t MAPPING_GRANULE = 2 << 20;
+
+enum class Origin { Device, Pool, Pinned, Imported, Mappable, Mapped };
 
 struct Allocation {
     Context& context;
@@ -23,8 +25,11 @@ struct Allocation {
     const size_t bytes;
     char* start;
     unsigned times_opened = 1;
-    // The devices that its pool lets in.
+    // The devices that are let in to a pool's memory, or to mappable memory.
     std::shared_ptr<std::set<int>> guests;
+    // Only for mappable memory: its mappings in all processes.
+    SharedRange count_range = {};
+    std::atomic<int>* mapping_count = nullptr;
 
     Allocation(Context& context, Origin origin, SharedRange range, size_t bytes)
         : context(context), origin(origin), range(range), bytes(bytes) {
@@ -38,13 +43,22 @@ struct Allocation {
     }
 
     ~Allocation() {
-        if (origin != Origin::Imported) madvise(start, range.bytes, MADV_REMOVE);
+        const bool is_last = mapping_count ? --*mapping_count == 0 : origin != Origin::Imported;
+        if (is_last) madvise(start, range.bytes, MADV_REMOVE);
+        if (mapping_count) munmap(mapping_count, count_range.bytes);
         munmap(start, range.bytes + GUARD_BYTES);
         context.used_bytes -= device_bytes();
     }
 
+    void count_mapping(const SharedRange& count) {
+        mapping_count = static_cast<std::atomic<int>*>(map_shared(count_range = count));
+        if (!mapping_count) fail("cannot map shared memory");
+        ++*mapping_count;
+    }
+
     size_t device_bytes() const {
-        return origin == Origin::Device || origin == Origin::Pool ? range.bytes : 0;
+        const bool is_borrowed = origin == Origin::Imported || origin == Origin::Mapped;
+        return is_borrowed || origin == Origin::Pinned ? 0 : range.bytes;
     }
 };
 
@@ -145,6 +159,51 @@ void free_memory_of(const Context& context) {
     for (auto entry = allocations.begin(); entry != allocations.end();) {
         entry = &entry->second->context == &context ? allocations.erase(entry) : std::next(entry);
     }
+}
+
+Result allocate_mappable(void** address, size_t bytes) {
+    return api("cuMemCreate", [&] {
+        forbid_under_capture();
+        Context& context = current_context();
+        const size_t granules = (bytes - 1) / MAPPING_GRANULE + 1;
+        *address = allocate(context, Origin::Mappable, granules * MAPPING_GRANULE);
+        Allocation& made = *allocations[*address];
+        made.count_mapping(reserve_shared(sizeof(int)));
+        made.guests = std::make_shared<std::set<int>>();
+        for (const Context* other : contexts) {
+            if (can_be_peers(other->gpu, context.gpu)) made.guests->insert(other->device);
+        }
+    });
+}
+
+Result find_mappable(const void* start, size_t bytes, Mappable* memory, size_t* offset) {
+    return api("cuMemRetainAllocationHandle", [&] {
+        const Allocation* found = allocation_at(start);
+        require(found && found->mapping_count, INVALID_VALUE, "needs ncclMemAlloc's memory");
+        require(holds(*found, start, bytes), INVALID_VALUE, "reaches past an allocation's end");
+        *memory = {found->range, found->count_range};
+        *offset = static_cast<const char*>(start) - found->start;
+    });
+}
+
+Result map_into(Context* context, const Mappable& memory, void** address) {
+    return api("cuMemMap", [&] {
+        const auto made = std::make_shared<Allocation>(*context, Origin::Mapped, memory.range,
+                                                       memory.range.bytes);
+        made->count_mapping(memory.mapping_count);
+        allocations[*address = made->start] = made;
+    });
+}
+
+// CUDA may or may not wait for the device here. So earlier work on the memory must be known to
+// have ended, and all other work is waited for.
+Result unmap(void* address) {
+    return api("cuMemUnmap", [&] {
+        const auto mapping = starting_at(address, {Origin::Mappable, Origin::Mapped});
+        submit(mapping->context, {"an unmapping", {{address, mapping->bytes, true}}}, {});
+        wait_for(mapping->context);
+        allocations.erase(address);
+    });
 }
 
 extern "C" {

@@ -55,15 +55,7 @@ struct Wish {
 
 // The wishes of this rank's color, in the order of the new ranks.
 std::vector<Wish> compare_wishes(Communicator& parent, const std::vector<int>& members, Wish own) {
-    std::vector<Wish> wishes(members.size());
-    std::vector<Transfer> transfers;
-    for (size_t i = 0; i < members.size(); ++i) {
-        const Label label = {"a split"};
-        transfers.push_back({true, members[i], reinterpret_cast<char*>(&own), sizeof own, label});
-        transfers.push_back(
-            {false, members[i], reinterpret_cast<char*>(&wishes[i]), sizeof own, label});
-    }
-    exchange(parent, SET_UP, transfers);
+    std::vector<Wish> wishes = gather(parent, members, own, {"a split"});
     const auto differs = [&](const Wish& wish) { return wish.color != own.color; };
     wishes.erase(std::remove_if(wishes.begin(), wishes.end(), differs), wishes.end());
     std::stable_sort(wishes.begin(), wishes.end(), [](auto& a, auto& b) { return a.key < b.key; });
@@ -115,6 +107,7 @@ std::vector<std::shared_ptr<Communicator>> retire(const std::shared_ptr<Communic
 void reclaim(const std::shared_ptr<Communicator>& last) {
     const auto comms = retire(last);
     for (const auto& comm : comms) wait_until_reached(*comm->resources->last_kernel), leave(*comm);
+    for (const auto& comm : comms) deregister_windows(*comm);
     // NCCL frees device memory, which waits for everyone's kernels.
     for (const auto& comm : comms) wait_until_idle(comm->context);
 }

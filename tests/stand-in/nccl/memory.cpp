@@ -8,14 +8,17 @@ extern "C" {
 Status ncclMemAlloc(void** address, size_t bytes) {
     return api(__func__, [&] {
         use_device_0_unless_chosen();
-        require_cuda(cuMemAlloc_v2(address, bytes));
+        require(address, CUDA_ERROR, "a pointer is null");
+        *address = nullptr;
+        if (bytes == 0) return;
+        require_cuda((maps_memory() ? allocate_mappable : cuMemAlloc_v2)(address, bytes));
     });
 }
 
 Status ncclMemFree(void* address) {
     return api(__func__, [&] {
         use_device_0_unless_chosen();
-        require_cuda(cuMemFree_v2(address));
+        if (address) require_cuda((maps_memory() ? unmap : cuMemFree_v2)(address));
     });
 }
 
@@ -28,15 +31,6 @@ Status ncclCommRegister(Communicator* comm, void* start, size_t bytes, void** ha
 }
 
 Status ncclCommDeregister(Communicator* comm, void*) {
-    return api(__func__, [&] { live(comm); });
-}
-
-// A null window is NCCL's answer on a machine without symmetric memory.
-Status ncclCommWindowRegister(Communicator* comm, void*, size_t, void** window, int) {
-    return api(__func__, [&] { ready(comm), *window = nullptr; });
-}
-
-Status ncclCommWindowDeregister(Communicator* comm, void*) {
     return api(__func__, [&] { live(comm); });
 }
 

@@ -70,6 +70,20 @@ struct Settings {
 };
 Settings settings_of(const Config* config, const Settings& inherited = {});
 
+// domains.cpp
+// Where a rank's GPU is.
+struct Place {
+    uint32_t node;
+    int gpu;
+    // A bit for each GPU of the node that this one can reach.
+    unsigned reachable_gpus;
+    Fabric fabric;
+};
+Place place_of(int device);
+inline bool maps_memory() { return knob("NCCL_CUMEM_ENABLE", 1); }
+// How many consecutive ranks map each other's windows, or 0 if this rank gets no windows.
+int window_team_size(const std::vector<Place>& places, int rank);
+
 // transport.cpp
 struct Segment;
 enum Lane { COLLECTIVES, MESSAGES, SET_UP, LANES };
@@ -86,6 +100,7 @@ struct Resources {
 struct Communicator : std::enable_shared_from_this<Communicator> {
     int rank = 0, ranks = 0, device = 0;
     std::atomic<unsigned> ranks_in_process = 1;
+    std::vector<Place> places;
     UniqueId id = {};
     Context* context = nullptr;
     Settings settings;
@@ -120,6 +135,20 @@ void leave(Communicator& comm);
 void wake(Communicator& comm);
 // Makes all transfers at once. Those with one peer keep their order.
 void exchange(Communicator& comm, Lane lane, const std::vector<Transfer>& transfers);
+
+// One value of each of these ranks. The hosts wait for each other.
+template <class Value>
+std::vector<Value> gather(Communicator& comm, const std::vector<int>& ranks, Value own,
+                          const Label& label) {
+    std::vector<Value> all(ranks.size());
+    std::vector<Transfer> transfers;
+    for (size_t i = 0; i < ranks.size(); ++i) {
+        transfers.push_back({true, ranks[i], reinterpret_cast<char*>(&own), sizeof own, label});
+        transfers.push_back({false, ranks[i], reinterpret_cast<char*>(&all[i]), sizeof own, label});
+    }
+    exchange(comm, SET_UP, transfers);
+    return all;
+}
 
 // unique_id.cpp
 UniqueId new_unique_id();
@@ -172,6 +201,9 @@ std::shared_ptr<Communicator> live(Communicator* handle);
 std::shared_ptr<Communicator> ready(Communicator* handle);
 // NCCL sits on the CUDA runtime, for which that is the default.
 void use_device_0_unless_chosen();
+
+// windows.cpp
+void deregister_windows(const Communicator& comm);
 
 // group.cpp
 // Outside a group, these act at once.

@@ -20,8 +20,8 @@ struct Segment {
         // Rises whenever there may be something for this rank to do.
         std::atomic<uint32_t> bell;
         std::atomic<bool> claimed, left;
-        int ranks, gpu;
-        uint32_t node;
+        int ranks;
+        Place place;
         SharedRange status;
         UniqueId id;
     };
@@ -95,7 +95,7 @@ struct Progress {
 void look_for_lost_peer(Communicator& comm, int peer) {
     const Segment::Member& member = comm.segment.load()->members[peer];
     const bool is_gone = member.left || kill(member.status.process, 0) != 0;
-    if (is_gone && member.node != this_node()) comm.resources->network_status = REMOTE_ERROR;
+    if (is_gone && member.place.node != this_node()) comm.resources->network_status = REMOTE_ERROR;
 }
 
 void check_members(const Communicator& comm, const Segment& segment) {
@@ -106,7 +106,7 @@ void check_members(const Communicator& comm, const Segment& segment) {
         // NCCL tells communicators apart by a hash of the whole id.
         require(!memcmp(&member.id, &comm.id, sizeof comm.id), INVALID_USAGE,
                 "the ranks' unique ids differ");
-        const bool is_first = gpus.insert({member.node, member.gpu}).second;
+        const bool is_first = gpus.insert({member.place.node, member.place.gpu}).second;
         require(is_first || knob("NCCL_MULTI_RANK_GPU_ENABLE"), INVALID_USAGE, "duplicate GPU");
         introduce(member.status);
     }
@@ -122,7 +122,7 @@ void join(Communicator& comm, const Communicator* parent) {
     comm.segment = segment;
     Segment::Member& own = segment->members[comm.rank];
     require(!own.claimed.exchange(true), INVALID_USAGE, "this rank has joined already");
-    own.ranks = comm.ranks, own.gpu = gpu_of_device(comm.device), own.node = this_node();
+    own.ranks = comm.ranks, own.place = place_of(comm.device);
     own.status = own_status(), own.id = comm.id;
     ++segment->arrived;
     for (int rank = 0; rank < comm.ranks; ++rank) ring_bell(segment->members[rank]);
@@ -131,6 +131,9 @@ void join(Communicator& comm, const Communicator* parent) {
         await_bell(own, heard);
     }
     check_members(comm, *segment);
+    for (int rank = 0; rank < comm.ranks; ++rank) {
+        comm.places.push_back(segment->members[rank].place);
+    }
     const auto is_here = [](const Segment::Member& one) { return one.status.process == getpid(); };
     comm.ranks_in_process = std::count_if(segment->members, segment->members + comm.ranks, is_here);
 }
@@ -155,7 +158,7 @@ void exchange(Communicator& comm, Lane lane, const std::vector<Transfer>& transf
     Segment::Member& own = segment.members[comm.rank];
     std::vector<Progress> all;
     for (const Transfer& transfer : transfers) {
-        const bool leaves_node = segment.members[transfer.peer].node != own.node;
+        const bool leaves_node = segment.members[transfer.peer].place.node != own.place.node;
         all.push_back({transfer, lane == MESSAGES && transfer.sends && leaves_node});
     }
     while (true) {
