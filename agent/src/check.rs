@@ -42,7 +42,7 @@ impl Executor<'_> {
     pub fn write_inputs(&mut self, seed: u64) -> Result<(), Error> {
         self.poison()?;
         let data = self.data(seed);
-        inputs(&self.program.collective).try_for_each(|(rank, part, address)| {
+        inputs(&self.program.collective.clone()).try_for_each(|(rank, part, address)| {
             self.write_input(rank, part, &data.part(address, &[rank]))
         })
     }

@@ -1,5 +1,6 @@
 //! A verified program, made ready to launch at one size. The same code serves every device.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -59,7 +60,7 @@ pub struct Trouble {
 
 pub struct Executor<'a> {
     pub(crate) device: &'a Device,
-    pub(crate) program: &'a Program,
+    pub(crate) program: Cow<'a, Program>,
     pub(crate) properties: Properties,
     pub(crate) options: Options,
     /// By rank.
@@ -88,6 +89,13 @@ impl<'a> Executor<'a> {
         options: Options,
     ) -> Result<Self, Error> {
         let (program, properties): (&Program, _) = ((**verified).as_ref(), verified.properties());
+        let whole = program
+            .legs
+            .as_ref()
+            .map(|legs| collsynth_runtime::legs_in_one_launch(program, legs))
+            .transpose()?;
+        let lowered = whole.as_ref().map_or_else(|| Lowered::new(verified), Lowered::new);
+        let program = whole.map_or(Cow::Borrowed(program), |whole| Cow::Owned(whole.into_inner()));
         assert!(options.in_place_on == 0 || properties.either_placement, "that is not proved");
         let (collective, ranks) = (&program.collective, program.ranks.len());
         let gpus = device.gpus_for(ranks, options.gpus)?;
@@ -96,7 +104,6 @@ impl<'a> Executor<'a> {
         if part_bytes > MAX_PART_BYTES {
             return Err(Error::TooLarge { part_bytes, most: MAX_PART_BYTES });
         }
-        let lowered = Lowered::new(verified);
         let area = Area::for_one_run(ranks, &lowered.needs, part_bytes);
         let layout = |gpu: usize| {
             let own = (gpu * ranks).div_ceil(gpus)..((gpu + 1) * ranks).div_ceil(gpus);

@@ -96,6 +96,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             .find(|p| p.name() == protocol)
             .ok_or("no such protocol")?,
         tile_bytes: tile_bytes.parse()?,
+        legs: None,
         ranks: (0..RANKS).map(rank).collect(),
     })?;
     let area = Area::for_job(RANKS, 32);

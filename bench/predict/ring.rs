@@ -38,6 +38,7 @@ pub fn ring(kind: Kind, ranks: usize, channels: u32, protocol: Protocol) -> Prog
         in_place: true,
         protocol,
         tile_bytes: 1 << 20,
+        legs: None,
         ranks: (0..ranks).map(of_rank).collect(),
     }
 }

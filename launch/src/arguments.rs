@@ -53,6 +53,12 @@ pub struct Arguments {
     /// Of the link between two CPU sockets, such as 40GB/s
     #[arg(long, help_heading = TOPOLOGY, value_name = "RATE")]
     socket_bandwidth: Option<String>,
+    /// Of every NIC, such as 400Gb/s
+    #[arg(long, help_heading = TOPOLOGY, value_name = "RATE")]
+    nic_bandwidth: Option<String>,
+    /// The kind of network, which sets the cost of a message. InfiniBand unless told
+    #[arg(long, help_heading = TOPOLOGY, value_name = "infiniband|roce|efa|slingshot|tcp")]
+    fabric: Option<String>,
     /// Whether GPUs can write to each other over PCIe
     #[arg(long, help_heading = TOPOLOGY, value_name = "yes|no", hide_possible_values = true)]
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
@@ -86,6 +92,8 @@ impl Arguments {
             link_bandwidth: self.link_bandwidth.clone().or(machine.link_bandwidth),
             pcie_bandwidth: self.pcie_bandwidth.clone().or(machine.pcie_bandwidth),
             socket_bandwidth: self.socket_bandwidth.clone().or(machine.socket_bandwidth),
+            nic_bandwidth: self.nic_bandwidth.clone().or(machine.nic_bandwidth),
+            fabric: self.fabric.clone().or(machine.fabric),
             peer_access: self.peer_access.or(machine.peer_access),
             calibration: calibration.map(topology::write_calibration).or(machine.calibration),
             ..machine

@@ -44,6 +44,21 @@ pub fn encode_plan(plan: &Verified<Plan>) -> Vec<u8> {
 
 /// The result is consistent, but its program is not verified.
 pub fn decode_plan(bytes: &[u8]) -> Result<Plan, PlanFileError> {
+    decode::<v1::PlanFile>(bytes)?.try_into().map_err(PlanFileError::Invalid)
+}
+
+/// A plan's program alone. For a large cluster, its topology and schedule take far more memory.
+pub fn decode_program(bytes: &[u8]) -> Result<Program, PlanFileError> {
+    #[derive(Message)]
+    struct ProgramOfPlan {
+        #[prost(message, optional, tag = "4")]
+        program: Option<v1::Program>,
+    }
+    let program = required(decode::<ProgramOfPlan>(bytes)?.program, "program");
+    program.and_then(Program::try_from).map_err(PlanFileError::Invalid)
+}
+
+fn decode<T: Message + Default>(bytes: &[u8]) -> Result<T, PlanFileError> {
     if !is_plan_file(bytes) {
         return Err(PlanFileError::NotAPlan);
     }
@@ -57,8 +72,7 @@ pub fn decode_plan(bytes: &[u8]) -> Result<Plan, PlanFileError> {
     if checksum != checksum_field(body) {
         return Err(PlanFileError::Damaged);
     }
-    let message = v1::PlanFile::decode(body).map_err(|error| Invalid(error.to_string()));
-    message.and_then(Plan::try_from).map_err(PlanFileError::Invalid)
+    T::decode(body).map_err(|error| PlanFileError::Invalid(Invalid(error.to_string())))
 }
 
 fn checksum_field(body: &[u8]) -> Vec<u8> {

@@ -8,7 +8,7 @@ pub mod job;
 pub mod objects;
 
 pub use convert::{Invalid, WireEnum};
-pub use file::{PlanFileError, decode_plan, encode_plan, is_plan_file};
+pub use file::{PlanFileError, decode_plan, decode_program, encode_plan, is_plan_file};
 
 /// The messages and services of `collsynth.v1`.
 #[allow(clippy::doc_lazy_continuation, reason = "prost drops the indent of a list's lines")]

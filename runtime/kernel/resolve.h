@@ -88,7 +88,7 @@ INLINE u32 part_of(const Launch& launch, const Block& block, const Side& side) {
 INLINE u8* address_of_part(const Launch& launch, const Block& block, const Side& side) {
     u8* const buffer = side.area == Area::Input ? launch.input : launch.output;
     return buffer + block.rank_on_gpu * launch.rank_stride +
-           part_of(launch, block, side) * launch.part_bytes;
+           part_of(launch, block, side) * launch.part_stride;
 }
 
 template <bool LOW_LATENCY> struct Resolver {
@@ -143,9 +143,9 @@ template <bool LOW_LATENCY> struct Resolver {
         const bool has_chunk = side.area != Area::None && !vanishes;
         const bool is_callers = side.area == Area::Input || side.area == Area::Output;
 
-        const u64 tiles_before = side.chunk * launch.scratch_tiles + at.scratch_tile;
-        u8* const in_scratch =
-            block.scratch + launch.spill_bytes + tiles_before * launch.tile_bytes;
+        u8* const in_scratch = block.scratch + launch.spill_bytes +
+                               side.chunk * launch.scratch_stride +
+                               u64(at.scratch_tile) * launch.tile_bytes;
 
         const u64 in_part = side.chunk * launch.chunk_bytes + at.tile * launch.tile_bytes;
         const i64 left = launch.part_bytes - in_part;

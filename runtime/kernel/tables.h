@@ -141,6 +141,8 @@ struct Launch {
     // Of the first rank on this GPU. Those of the next lie `rank_stride` further on.
     u8 *input, *output;
     u64 rank_stride;
+    // From one part to the next, and from one chunk of scratch to the next.
+    u64 part_stride, scratch_stride;
     u64 part_bytes, chunk_bytes, tiles, timeout_ns;
     // Scratch starts with the spill, and then holds this many tiles of each chunk.
     u64 spill_bytes, scratch_tiles;
@@ -181,4 +183,4 @@ struct Sweep {
 static_assert(sizeof(Burst) == 16 && sizeof(Side) == 16 && sizeof(Port) == 32, "see tables.rs");
 static_assert(sizeof(Counter) == 16 && sizeof(State) == 128 && sizeof(Block) == 96,
               "see tables.rs");
-static_assert(sizeof(Launch) == 216 && sizeof(Sweep) == 48, "see tables.rs");
+static_assert(sizeof(Launch) == 232 && sizeof(Sweep) == 48, "see tables.rs");

@@ -38,6 +38,11 @@ impl Area {
         }
     }
 
+    /// For a job's ranks in several domains. What NCCL carries between those lies in scratch.
+    pub fn for_legs(ranks: usize, blocks: usize) -> Self {
+        Self { scratch_bytes: 128 << 20, ..Self::for_job(ranks, blocks) }
+    }
+
     /// As much as one program needs to run at one size as it would in a job. That is more than a
     /// job has only if not even the shortest tile fits there.
     pub fn for_one_run(ranks: usize, needs: &Needs, part_bytes: u64) -> Self {
@@ -73,6 +78,10 @@ impl Area {
         }
     }
 
+    pub(crate) fn scratch_bytes(&self) -> u64 {
+        self.scratch_bytes
+    }
+
     fn longest_tile(&self, needs: &Needs, low_latency: bool) -> u64 {
         let fifos = if low_latency { self.low_latency_half / 2 } else { self.simple_half };
         let scratch = self.scratch_bytes - needs.spill_bytes;
@@ -88,8 +97,7 @@ impl Area {
     /// The fields of a launch that follow from the program, this area and the size. All ranks
     /// work them out alike. The proof of a program holds for every length of tile.
     pub fn cut(&self, needs: &Needs, part_bytes: u64) -> Launch {
-        let chunk_bytes =
-            part_bytes.div_ceil(needs.chunks.into()).max(1).next_multiple_of(PACK_BYTES);
+        let chunk_bytes = chunk_bytes(part_bytes, needs.chunks.into());
         let tile = |low_latency| self.longest_tile(needs, low_latency).min(chunk_bytes);
         let short_tile = if needs.low_latency { tile(true) } else { 0 };
         let low_latency = short_tile > 0
@@ -98,12 +106,15 @@ impl Area {
         let tiles = chunk_bytes.div_ceil(tile_bytes);
         let scratch_room = self.scratch_bytes - needs.spill_bytes;
         let scratch_tiles = scratch_room.checked_div(needs.scratch_chunks * tile_bytes);
+        let scratch_tiles = scratch_tiles.unwrap_or(tiles).min(tiles);
         Launch {
+            part_stride: part_bytes,
+            scratch_stride: scratch_tiles * tile_bytes,
             part_bytes,
             chunk_bytes,
             tiles,
             spill_bytes: needs.spill_bytes,
-            scratch_tiles: scratch_tiles.unwrap_or(tiles).min(tiles),
+            scratch_tiles,
             halves_start: if low_latency { 0 } else { 2 * self.low_latency_half },
             half_bytes: if low_latency { self.low_latency_half } else { self.simple_half },
             state_count: self.blocks as u32,
@@ -154,7 +165,12 @@ impl Area {
     }
 }
 
+/// All chunks of a part are equally long, so the last ones may reach past its end.
+pub(crate) fn chunk_bytes(part_bytes: u64, chunks: u64) -> u64 {
+    part_bytes.div_ceil(chunks).max(1).next_multiple_of(PACK_BYTES)
+}
+
 /// Whole lines, where there is room for them, keep every tile as aligned as the first.
-fn unit(tile_bytes: u64) -> u64 {
+pub(crate) fn unit(tile_bytes: u64) -> u64 {
     if tile_bytes < LINE_BYTES { PACK_BYTES } else { LINE_BYTES }
 }

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice};
-use collsynth_model::{Kind, Rank};
+use collsynth_model::Rank;
 
 use crate::area::{Area, LINE_BYTES};
 use crate::lower::{Connection, Lowered, Needs};
@@ -39,7 +39,6 @@ pub struct Loaded {
     ranks: usize,
     /// Whether every sum is over all ranks, so that one factor makes every average.
     sums_all_ranks: bool,
-    /// Whether every rank's result depends on every rank.
     hears_all: bool,
     reads_fresh_input: bool,
     inputs: Vec<Part>,
@@ -141,7 +140,6 @@ impl Communicator {
             let output = |n| part(n, output_start, collective.contributors(rank, n).len());
             sums.extend((0..collective.output_parts()).map(output).filter(|part| part.terms > 1));
         }
-        let kind = collective.kind();
         let loaded = Loaded {
             blocks: tables.add(&blocks),
             block_count: blocks.len() as u32,
@@ -150,11 +148,8 @@ impl Communicator {
             needs: lowered.needs,
             input_parts: collective.input_parts() as u32,
             ranks: collective.ranks(),
-            sums_all_ranks: matches!(kind, Kind::Allreduce | Kind::ReduceScatter | Kind::Reduce),
-            hears_all: matches!(
-                kind,
-                Kind::Allreduce | Kind::ReduceScatter | Kind::Allgather | Kind::Alltoall
-            ),
+            sums_all_ranks: collective.kind().sums(),
+            hears_all: lowered.hears_all,
             reads_fresh_input: lowered.reads_fresh_input,
             inputs,
             sums,

@@ -36,6 +36,8 @@ pub enum Error {
     Memory { place: String, needed: u64, free: u64 },
     #[error("the plan needs more {0} than a communicator has")]
     DoesNotFit(&'static str),
+    #[error("this plan crosses a network, and its legs cannot run here as one launch: {0}")]
+    NotOneLaunch(String),
     #[error("a part of {} is above the limit of {}", format_size(*part_bytes), format_size(*most))]
     TooLarge { part_bytes: u64, most: u64 },
     #[error("the host cannot start a thread for each of {0} thread blocks: {1}")]

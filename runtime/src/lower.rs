@@ -1,10 +1,12 @@
 //! Turns a verified program's blocks into the kernel's pages, and counts what they need.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
-use collsynth_model::{Block, Buffer, Collective, Op, Program, Protocol, Rank, Step};
+use collsynth_model::{Block, Buffer, Collective, Kind, Op, Program, Protocol, Rank, Step};
 use collsynth_verify::Verified;
 
+use crate::LINE_BYTES;
 use crate::bursts::{BlockLowering, End};
 use crate::pages::Page;
 use crate::tables::{PACK_BYTES, area};
@@ -54,6 +56,8 @@ pub struct Lowered {
     /// Whether each read of the input finds what the caller put there, so that an average can
     /// scale its terms as it reads them. Otherwise it scales the input beforehand.
     pub reads_fresh_input: bool,
+    /// Whether every rank's result depends on every rank.
+    pub(crate) hears_all: bool,
 }
 
 /// The protocol that the kernel runs a program with.
@@ -68,11 +72,24 @@ pub fn protocol_used(program: &Verified<impl AsRef<Program>>) -> Protocol {
 impl Lowered {
     pub fn new(verified: &Verified<impl AsRef<Program>>) -> Self {
         let program: &Program = (**verified).as_ref();
+        let low_latency = protocol_used(verified) == Protocol::Ll;
+        Self {
+            reads_fresh_input: !program.in_place && verified.properties().keeps_input,
+            hears_all: matches!(
+                program.collective.kind(),
+                Kind::Allreduce | Kind::ReduceScatter | Kind::Allgather | Kind::Alltoall
+            ),
+            ..Self::of_ranks(program, 0..program.ranks.len(), low_latency)
+        }
+    }
+
+    /// With pages for these ranks alone. The program may be one launch of several that make up a
+    /// collective, and that leave its input as it is.
+    pub(crate) fn of_ranks(program: &Program, ranks: Range<Rank>, low_latency: bool) -> Self {
         let fifo_depth = program.fifo_depth().next_power_of_two() as u32;
         let (collective, connections) =
             (program.collective.clone(), connections(program, fifo_depth));
         let most = |of: &dyn Fn(&Connection) -> u64| connections.iter().map(of).max().unwrap_or(0);
-        let parts = (collective.input_parts() + collective.output_parts()) as u64;
         let scratch_chunks = program.ranks.iter().map(|rank| rank.scratch_chunks).max();
         let needs = Needs {
             chunks: program.chunks,
@@ -84,12 +101,11 @@ impl Lowered {
             fifo_depth,
             fifo_chunks: most(&|c| (c.first_chunk + c.slot_chunks * fifo_depth).into()),
             scratch_chunks: scratch_chunks.unwrap_or(0).into(),
-            spill_bytes: (parts * u64::from(program.chunks) * PACK_BYTES).next_multiple_of(128),
-            low_latency: protocol_used(verified) == Protocol::Ll,
+            spill_bytes: spill_bytes(&collective, program.chunks.into()),
+            low_latency,
         };
-        let pages = pages(program, &needs, &connections);
-        let reads_fresh_input = !program.in_place && verified.properties().keeps_input;
-        Self { collective, pages, connections, needs, reads_fresh_input }
+        let pages = pages(program, ranks, &needs, &connections);
+        Self { collective, pages, connections, needs, reads_fresh_input: true, hears_all: false }
     }
 
     /// The chunks that one launch reads, plus those that it writes.
@@ -106,6 +122,12 @@ impl Lowered {
         let end = self.connections.partition_point(|c| c.sender <= sender);
         &self.connections[self.connections.partition_point(|c| c.sender < sender)..end]
     }
+}
+
+/// Room for what each part's chunks have beyond its end.
+pub(crate) fn spill_bytes(collective: &Collective, chunks: u64) -> u64 {
+    let parts = (collective.input_parts() + collective.output_parts()) as u64;
+    (parts * chunks * PACK_BYTES).next_multiple_of(LINE_BYTES)
 }
 
 /// Whether an out-of-place program can also average on a rank that calls in place. There a copy
@@ -162,7 +184,12 @@ fn connections(program: &Program, depth: u32) -> Vec<Connection> {
     connections
 }
 
-fn pages(program: &Program, needs: &Needs, connections: &[Connection]) -> Vec<Vec<Vec<Page>>> {
+fn pages(
+    program: &Program,
+    ranks: Range<Rank>,
+    needs: &Needs,
+    connections: &[Connection],
+) -> Vec<Vec<Vec<Page>>> {
     let name = |(number, c): (usize, &Connection)| ((c.sender.0, c.receiver.0, c.channel), number);
     let numbers: HashMap<_, _> = connections.iter().enumerate().map(name).collect();
     // A block may list a peer that none of its steps names.
@@ -182,5 +209,6 @@ fn pages(program: &Program, needs: &Needs, connections: &[Connection]) -> Vec<Ve
         };
         if blocks.is_empty() { &idle } else { blocks }.iter().enumerate().map(lower).collect()
     };
-    (0..program.ranks.len()).map(of_rank).collect()
+    let if_wanted = |rank| if ranks.contains(&rank) { of_rank(rank) } else { Vec::new() };
+    (0..program.ranks.len()).map(if_wanted).collect()
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use collsynth_model::Topology;
 use collsynth_topology as topology;
-use collsynth_topology::Options;
+use collsynth_topology::{Node, Options};
 use serde::{Deserialize, Serialize};
 
 /// Each field is a flag of `collsynth-agent exec`. Texts are as the user typed them.
@@ -22,7 +22,9 @@ pub struct Settings {
     pub link_bandwidth: Option<String>,
     pub pcie_bandwidth: Option<String>,
     pub socket_bandwidth: Option<String>,
+    pub nic_bandwidth: Option<String>,
     pub peer_access: Option<bool>,
+    pub fabric: Option<String>,
     /// The content of a calibration file, so that all ranks have the same.
     pub calibration: Option<String>,
     /// Plans are checked, but not timed.
@@ -30,6 +32,28 @@ pub struct Settings {
     pub max_blocks: usize,
     /// The folder that gets each process's report.
     pub report: Option<PathBuf>,
+}
+
+/// A node's wiring, with its NICs, in a form that ranks on other nodes can read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeDescription {
+    /// The content of a file. Without one, `flags` names a built-in machine.
+    text: Option<String>,
+    flags: Settings,
+}
+
+impl NodeDescription {
+    pub fn of(topology: &Topology) -> Self {
+        Self { text: Some(topology::write_json(topology)), flags: Settings::default() }
+    }
+
+    pub fn node(&self) -> Result<Node, topology::Error> {
+        let options = self.flags.options(Vec::new())?;
+        match &self.text {
+            Some(text) => Node::parse(text, &options),
+            None => Node::named(&self.flags.topology, &options),
+        }
+    }
 }
 
 impl Default for Settings {
@@ -43,7 +67,9 @@ impl Default for Settings {
             link_bandwidth: None,
             pcie_bandwidth: None,
             socket_bandwidth: None,
+            nic_bandwidth: None,
             peer_access: None,
+            fabric: None,
             calibration: None,
             prefer_plans: false,
             max_blocks: Self::DEFAULT_BLOCKS,
@@ -73,17 +99,34 @@ impl Settings {
         }
     }
 
-    /// The wiring of these GPUs of this machine, in this order.
-    pub fn wiring(&self, gpus: &[usize]) -> Result<Topology, String> {
-        let in_topology = |&gpu: &usize| match self.gpus.get(gpu) {
+    /// The number in the topology of one of this machine's GPUs.
+    pub fn in_topology(&self, gpu: usize) -> Result<usize, String> {
+        match self.gpus.get(gpu) {
             None if self.gpus.is_empty() => Ok(gpu),
             None => Err(format!("the job uses GPU {gpu}, but --gpus lists {}", self.gpus.len())),
             Some(&listed) => Ok(listed),
-        };
-        let gpus = gpus.iter().map(in_topology).collect::<Result<_, _>>()?;
+        }
+    }
+
+    /// The wiring of these GPUs of this machine, in this order.
+    pub fn wiring(&self, gpus: &[usize]) -> Result<Topology, String> {
+        let gpus = gpus.iter().map(|&gpu| self.in_topology(gpu)).collect::<Result<_, _>>()?;
         let loaded =
             self.options(gpus).and_then(|options| topology::load(&self.topology, &options));
         Ok(loaded.map_err(|error| error.to_string())?.topology)
+    }
+
+    /// Nodes that are alike give the same.
+    pub fn describe(&self) -> Result<NodeDescription, Box<dyn std::error::Error>> {
+        let whole = Options { without_links: Vec::new(), ..self.options(Vec::new())? };
+        let text = match &*self.topology {
+            "local" => Some(topology::write_json(&topology::load("local", &whole)?.topology)),
+            name if topology::named_with(name, &whole).is_ok() => None,
+            path => Some(topology::read_text(path)?),
+        };
+        let topology = if text.is_some() { String::new() } else { self.topology.clone() };
+        let flags = Self { topology, gpus: Vec::new(), report: None, ..self.clone() };
+        Ok(NodeDescription { text, flags })
     }
 
     fn options(&self, gpus: Vec<usize>) -> Result<Options, topology::Error> {
@@ -97,7 +140,9 @@ impl Settings {
             link_bandwidth: rate(&self.link_bandwidth)?,
             pcie_bandwidth: rate(&self.pcie_bandwidth)?,
             socket_bandwidth: rate(&self.socket_bandwidth)?,
+            nic_bandwidth: rate(&self.nic_bandwidth)?,
             peer_access: self.peer_access,
+            fabric: self.fabric.as_deref().map(str::parse).transpose()?,
             calibration: self
                 .calibration
                 .as_deref()

@@ -167,6 +167,8 @@ pub struct Launch {
     pub input: u64,
     pub output: u64,
     pub rank_stride: u64,
+    pub part_stride: u64,
+    pub scratch_stride: u64,
     pub part_bytes: u64,
     pub chunk_bytes: u64,
     pub tiles: u64,
@@ -242,5 +244,5 @@ impl Sweep {
 const _: () = {
     assert!(size_of::<Burst>() == 16 && size_of::<Side>() == 16 && size_of::<Port>() == 32);
     assert!(size_of::<Counter>() == 16 && size_of::<State>() == 128 && size_of::<Block>() == 96);
-    assert!(size_of::<Launch>() == 216 && size_of::<Sweep>() == 48);
+    assert!(size_of::<Launch>() == 232 && size_of::<Sweep>() == 48);
 };

@@ -67,11 +67,14 @@ class Jobs:
         return Outcome((folder / "said").read_text(), reports)
 
     def __call__(self, program, ranks=2, flags="--prefer-plans", last=None, **variables):
-        """`last` has other flags or variables for the last rank."""
+        """`ranks` is a number, or has a letter for each: its node. `last` has other flags or
+        variables for the last rank. A variable may be a dictionary, with a value for each node."""
+        nodes = "a" * ranks if isinstance(ranks, int) else ranks
         commands = []
-        for rank in range(ranks):
-            own = {"flags": flags, "RANK": rank, "WORLD_SIZE": ranks} | variables
-            own |= last if last and rank == ranks - 1 else {}
+        for rank, node in enumerate(nodes):
+            own = {"flags": flags, "RANK": rank, "WORLD_SIZE": len(nodes), "NCCL_HOSTID": node}
+            own |= variables | (last if last and rank == len(nodes) - 1 else {})
+            own = {k: v[node] if isinstance(v, dict) else v for k, v in own.items()}
             command = [sys.executable, "-c", f"from jobs import *; {program}"]
             commands.append((own.pop("flags"), command, own))
         return self.command(commands)
@@ -81,6 +84,14 @@ class Jobs:
 def job(tmp_path_factory):
     subprocess.run([STAND_IN, "true"], check=True)
     return Jobs(tmp_path_factory)
+
+
+@pytest.fixture
+def outside_client():
+    if "COLLSYNTH_REFEREE" not in os.environ:
+        pytest.skip("COLLSYNTH_REFEREE is not set")
+    referee = Path(os.environ["COLLSYNTH_REFEREE"])
+    return [sys.executable, referee.with_name("nccl_client.py").resolve()]
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from calls import (
     nccl,
     new_stream,
     new_unique_id,
+    one_thread_for,
     order,
     rank,
     refused,
@@ -236,6 +237,93 @@ def group_of_two_communicators():
         call.check()
 
 
+def group_that_nccl_has_begun():
+    """Only rank 0 has a call in it that must go to NCCL at once."""
+    comm, stream = world(), new_stream()
+    alone = made(nccl.CommInitRank, 1, new_unique_id(), 0)
+    sums(comm, [1000])
+    call, data, operator = Collective(comm), upload([1.0] * 8, "f"), ctypes.c_int()
+    nccl.RedOpCreatePreMulSum(byref(operator), byref(ctypes.c_float(2)), TYPES["f"], 1, alone)
+    nccl.GroupStart()
+    call.issue(stream)
+    if rank() == 0:
+        nccl.AllReduce(data, data, c_size_t(8), TYPES["f"], operator, alone, stream)
+    nccl.GroupEnd()
+    call.check()
+    assert download(data, 8, "f") == [2.0 if rank() == 0 else 1.0] * 8
+
+
+def message_that_waits_beside_a_plan():
+    """The last rank's message is sent before a sum, and received after it."""
+    comm, main, side = world(), new_stream(), new_stream()
+    last, data = asked(nccl.CommCount, comm) - 1, upload([7 + rank()] * 8)
+
+    def message():
+        if rank() in (0, last):
+            call = nccl.Send if rank() else nccl.Recv
+            call(data, c_size_t(8), TYPES["i"], last - rank(), comm, side)
+
+    sums(comm, [1000])
+    nccl.GroupStart()
+    message()
+    call = Collective(comm).issue(main)
+    nccl.GroupEnd()
+    call.check()
+    assert download(data, 8) == [7 + (rank() or last)] * 8
+
+
+def each_process_drives(devices):
+    ranks = [(use_device(d), comm) for d, comm in enumerate(one_thread_for(devices))]
+    for _ in range(2):
+        calls = []
+        for context, comm in ranks:
+            cu.CtxSetCurrent(context)
+            calls += [(context, Collective(comm, kind)) for kind in KINDS]
+        nccl.GroupStart()
+        for context, call in calls:
+            cu.CtxSetCurrent(context)
+            call.issue()
+        nccl.GroupEnd()
+        for context, call in calls:
+            cu.CtxSetCurrent(context)
+            call.check()
+    for _, comm in ranks:
+        nccl.CommDestroy(comm)
+
+
+def children(colors):
+    parent, child = world(), c_void_p()
+    nccl.CommSplit(parent, colors[rank()], -rank(), byref(child), None)
+    sums(child, [1000])
+    nccl.CommDestroy(child)
+
+
+def sums_of_several_tiles(kind, mebibytes):
+    """Bytes that repeat every 251, so that a piece in the wrong place shows."""
+    comm, total = world(), mebibytes << 20
+    ranks = asked(nccl.CommCount, comm)
+    count = (total // ranks if kind != "AllReduce" else total) + 3
+    inputs = ranks if kind == "ReduceScatter" else 1
+
+    def repeated(pattern, start, length):
+        return (bytes(pattern) * (length // 251 + 2))[start % 251 :][:length]
+
+    patterns = [[(at * (of + 1)) % 29 for at in range(251)] for of in range(ranks)]
+    summed = [sum(terms) for terms in zip(*patterns, strict=True)]
+    expected = repeated(summed, rank() * count * (inputs > 1), count)
+    if kind == "AllGather":
+        expected = b"".join(repeated(pattern, 0, count) for pattern in patterns)
+    given = repeated(patterns[rank()], 0, inputs * count)
+    source, target = (made(cu.MemAlloc_v2, c_size_t(len(data))) for data in (given, expected))
+    cu.MemcpyHtoD_v2(source, given, c_size_t(len(given)))
+    cu.StreamSynchronize(None)
+    operator = [SUM] * ("Reduce" in kind)
+    getattr(nccl, kind)(source, target, c_size_t(count), TYPES["B"], *operator, comm, None)
+    found = ctypes.create_string_buffer(len(expected))
+    cu.MemcpyDtoH_v2(found, target, c_size_t(len(expected)))
+    assert found.raw == expected
+
+
 def group_over_two_streams():
     """Each call's buffers are written before it, and read after it, on the other call's stream."""
     comm, streams = world(), [new_stream(), new_stream()]
@@ -320,14 +408,14 @@ def free_bytes():
     return free.value
 
 
-def memory_comes_back():
+def memory_comes_back(most_mebibytes=128):
     use_device(rank())
     for turn in range(12):
         call = Collective(world(f"turn{turn}"))
         before = free_bytes()
         call.issue().check()
         if turn == 0:
-            assert 100 << 20 < before - free_bytes() <= 128 << 20
+            assert 100 << 20 < before - free_bytes() <= most_mebibytes << 20
         (nccl.CommAbort if turn % 2 else nccl.CommDestroy)(call.comm)
 
 

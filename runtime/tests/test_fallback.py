@@ -37,12 +37,6 @@ def test_one_warning_names_the_cause(job, trouble, cause):
     assert "panicked" not in outcome.said
 
 
-def test_ranks_on_two_nodes_take_nccl(job):
-    outcome = job("sums()", 3, NCCL_HOSTID="one", last={"NCCL_HOSTID": "two"})
-    assert (outcome.count("on_plan"), outcome.count("on_nccl")) == (0, 9)
-    assert all("on another node" in reason for reason in outcome.reasons())
-
-
 @pytest.mark.parametrize("cards", ["l40s --peer-access no", "rtx4090"])
 def test_cards_that_are_said_to_lack_peer_access_take_nccl(job, cards):
     matrix = Path(__file__).with_name("pcie.txt")

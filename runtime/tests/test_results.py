@@ -95,11 +95,8 @@ def test_the_wiring_is_that_of_the_gpus_whatever_their_order(job):
         (4, 4, "-t dgx-h100"),
     ],
 )
-def test_an_outside_client_passes(job, ranks, seed, flags):
-    if "COLLSYNTH_REFEREE" not in os.environ:
-        pytest.skip("COLLSYNTH_REFEREE is not set")
-    client = Path(os.environ["COLLSYNTH_REFEREE"]).with_name("nccl_client.py").resolve()
-    command = [sys.executable, client, f"--ranks={ranks}", f"--seed={seed}"]
+def test_an_outside_client_passes(job, outside_client, ranks, seed, flags):
+    command = [*outside_client, f"--ranks={ranks}", f"--seed={seed}"]
     outcome = job.command([(flags, command, {})])
     on_plan, on_nccl = outcome.count("on_plan"), outcome.count("on_nccl")
     if "--prefer-plans" in flags:

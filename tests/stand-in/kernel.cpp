@@ -1,4 +1,5 @@
 // collsynth's kernels for the stand-in driver: their own source, and what memory they touch.
+#include <map>
 #include <set>
 
 #include "../../runtime/kernel/host.cpp"
@@ -16,9 +17,24 @@ template <class Row, class Visitor> void visit_rows(const u8* page, Rows rows, V
     for (u32 row = 0; row < rows.count; ++row) visit(row, first[row]);
 }
 
-// The parts of the caller's buffers that a launch reads and writes, and its counters.
+// Stretches of memory, by their starts and ends. Those that touch are joined.
+struct Stretches {
+    std::map<u8*, u8*> ends;
+
+    void add(u8* start, u8* end) {
+        if (start >= end) return;
+        auto next = ends.upper_bound(start);
+        if (next != ends.begin() && std::prev(next)->second >= start) start = (--next)->first;
+        for (; next != ends.end() && next->first <= end; next = ends.erase(next)) {
+            end = std::max(end, next->second);
+        }
+        ends[start] = end;
+    }
+};
+
+// The chunks that a launch reads and writes, and its counters.
 struct Touched {
-    std::set<u8*> read, written;
+    Stretches read, written, written_scratch;
     std::set<const u64*> counters;
 
     explicit Touched(const Launch& launch) {
@@ -34,11 +50,24 @@ struct Touched {
 
     void add(const Launch& launch, const Block& block, const u8* page) {
         visit_rows<Side>(page, launch.page.rows[SIDES], [&](u32 row, const Side& side) {
-            if (side.area != Area::Input && side.area != Area::Output) return;
-            (row % 2 == 0 ? read : written).insert(address_of_part(launch, block, side));
+            const bool is_read = row % 2 == 0;
+            if (side.area == Area::Scratch) {
+                u8* const start =
+                    block.scratch + launch.spill_bytes + side.chunk * launch.scratch_stride;
+                (is_read ? read : written_scratch).add(start, start + launch.scratch_stride);
+            } else if (side.area != Area::None && !vanishes(launch, side)) {
+                u8* const part = address_of_part(launch, block, side);
+                const u64 start = side.chunk * launch.chunk_bytes;
+                const u64 end = least(start + launch.chunk_bytes, launch.part_bytes);
+                (is_read ? read : written).add(part + start, part + end);
+            }
         });
         visit_rows<Counter>(page, launch.page.rows[COUNTERS],
                             [&](u32, const Counter& counter) { counters.insert(counter.address); });
+    }
+
+    static bool vanishes(const Launch& launch, const Side& side) {
+        return side.same_in_place && launch.in_place && launch.arithmetic.op != Operator::Average;
     }
 };
 
@@ -57,8 +86,14 @@ void list_accesses(const Launch& launch, stand_in::IsSettled is_settled,
     const Touched touched(launch);
     // Some counters lie on other GPUs. Listing them as read has the driver check for peer access.
     for (const u64* counter : touched.counters) accesses.push_back({counter, sizeof(u64), false});
-    for (const u8* part : touched.read) accesses.push_back({part, launch.part_bytes, false});
-    for (const u8* part : touched.written) accesses.push_back({part, launch.part_bytes, true});
+    const auto list = [&](const Stretches& stretches, bool writes) {
+        for (const auto& [start, end] : stretches.ends) {
+            accesses.push_back({start, size_t(end - start), writes});
+        }
+    };
+    list(touched.read, false);
+    list(touched.written, true);
+    list(touched.written_scratch, true);
 }
 
 }  // namespace
@@ -79,8 +114,7 @@ void stand_in_spoil_result(const char* kernel, const void* argument) {
     if (!is_run(kernel)) return;
     const Launch& launch = *static_cast<const Launch*>(argument);
     const Touched touched(launch);
-    if (touched.written.empty() || launch.part_bytes == 0) return;
-    (*touched.written.rbegin())[launch.part_bytes - 1] ^= 0x11;
+    if (!touched.written.ends.empty()) touched.written.ends.rbegin()->second[-1] ^= 0x11;
 }
 
 // The linker sends the kernel's futex calls here. A block that wakes others has got further.

@@ -35,6 +35,7 @@ fn allreduce(
         in_place: false,
         protocol,
         tile_bytes: 160,
+        legs: None,
         ranks: (0..ranks).map(of_rank).collect(),
     })
 }

@@ -42,6 +42,7 @@ pub fn two_ranks(collective: Collective, chunks: u32, steps: [Vec<Step>; 2]) -> 
         in_place: false,
         protocol: Protocol::Simple,
         tile_bytes: 64,
+        legs: None,
         ranks,
     }
 }

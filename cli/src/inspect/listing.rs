@@ -2,10 +2,11 @@
 
 use std::io::{self, Write};
 
-use collsynth_model::{Block, Op, Peers, Program, Rank, Slot, Step, format_size};
+use collsynth_model::{Block, Legs, Op, Peers, Program, Rank, Step, format_size};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
+use super::range::describe_range;
 use super::summary::Facts;
 
 /// A program of more lines than this is abridged.
@@ -22,13 +23,21 @@ struct Counts {
 
 impl Counts {
     fn of(program: &Program) -> Self {
+        let legs = program.legs.iter().flat_map(|legs| &legs.list);
+        let of_legs = legs.map(|leg| leg.steps.len());
         Self {
-            steps: program.steps(),
+            steps: program.steps() + of_legs.clone().sum::<usize>(),
             most_blocks: program.most_blocks_on_a_rank(),
-            most_steps: program.most_steps_in_a_block(),
-            most_scratch: program.ranks.iter().map(|rank| rank.scratch_chunks).max().unwrap_or(0),
+            most_steps: of_legs.fold(program.most_steps_in_a_block(), usize::max),
+            most_scratch: program.most_scratch_chunks(),
         }
     }
+}
+
+/// Launches of our kernel, and groups of NCCL's.
+fn leg_counts(program: &Program) -> Option<[usize; 2]> {
+    let list = &program.legs.as_ref()?.list;
+    Some([false, true].map(|kind| list.iter().filter(|leg| leg.on_network == kind).count()))
 }
 
 pub fn program_facts(program: &Program) -> Facts {
@@ -42,7 +51,10 @@ pub fn program_facts(program: &Program) -> Facts {
         ("protocol", format!("{}, in tiles of {tile}", program.protocol.name())),
         ("chunks", format!("{}{scratch}", program.buffer_chunks())),
         ("blocks", format!("up to {most_blocks} on a rank")),
-        ("steps", format!("{steps}, up to {most_steps} in a block")),
+        match leg_counts(program) {
+            Some([kernel, nccl]) => ("legs", format!("{kernel} of our kernel, and {nccl} of NCCL")),
+            None => ("steps", format!("{steps}, up to {most_steps} in a block")),
+        },
     ]
 }
 
@@ -57,6 +69,7 @@ pub fn program_json(program: &Program, longest_chain: u32) -> Value {
         "most_blocks_on_a_rank": most_blocks,
         "most_steps_in_a_block": most_steps,
         "longest_chain": longest_chain,
+        "legs": leg_counts(program).map(|[kernel, nccl]| json!({ "kernel": kernel, "nccl": nccl })),
     })
 }
 
@@ -66,7 +79,10 @@ pub fn write_listing(out: &mut impl Write, program: &Program, ranks: &[Rank]) ->
     if !ranks.is_empty() {
         return ranks.iter().try_for_each(in_full);
     }
-    if program.steps() + program.blocks().count() + program.ranks.len() <= MOST_LINES {
+    let of_legs = |legs: &Legs| legs.list.len() * program.ranks.len() + 2 * program.pairs().count();
+    let lines =
+        program.steps() + program.blocks().count() + program.legs.as_ref().map_or(0, of_legs);
+    if lines + program.ranks.len() <= MOST_LINES {
         return Vec::from_iter(0..program.ranks.len()).iter().try_for_each(in_full);
     }
     write_rank(out, program, 0, ABRIDGED_BLOCKS, ABRIDGED_STEPS)?;
@@ -81,6 +97,9 @@ fn write_rank(
     most_steps: usize,
 ) -> io::Result<()> {
     writeln!(out, "\nrank {rank}")?;
+    if let Some(legs) = &program.legs {
+        return super::legs::write_rank(out, legs, rank, most_blocks, most_steps);
+    }
     let blocks = &program.ranks[rank].blocks;
     for (index, block) in blocks.iter().enumerate().take(most_blocks) {
         writeln!(out, "  block {index}: {}", describe_peers(block))?;
@@ -115,13 +134,7 @@ fn describe_step(block: &Block, step: &Step) -> String {
     let ranks = |peers: Peers, listed: &[Rank]| -> Vec<Rank> {
         peers.places().filter_map(|place| listed.get(place).copied()).collect()
     };
-    let range = |first: Slot| match step.count {
-        1 => first.to_string(),
-        count => {
-            let end = u64::from(first.index) + u64::from(count);
-            first.to_string().replace(']', &format!("..{end}]"))
-        }
-    };
+    let range = |first| describe_range(first, step.count);
     let (source, destination) = (range(step.source), range(step.destination));
     // A block with one peer names it in its heading.
     let to = match block.send_to.len() {

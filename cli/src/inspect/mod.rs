@@ -2,7 +2,9 @@
 
 mod check;
 mod export;
+mod legs;
 mod listing;
+mod range;
 mod show;
 mod source;
 mod summary;

@@ -9,7 +9,7 @@ use collsynth_formats::msccl_json::{Algorithm, read_algorithm};
 use collsynth_formats::msccl_xml::{self, ImportError, ImportOptions, Imported};
 use collsynth_model::{Kind, Plan, PlanId, Program, Rank, Runtime, Topology};
 use collsynth_proto::{decode_plan, is_plan_file};
-use collsynth_synthesize::without_bursts;
+use collsynth_synthesize::as_plain;
 
 use super::summary::{describe_collective, printable};
 use crate::failure::{Blame, Failure};
@@ -54,9 +54,9 @@ impl Source {
     }
 
     /// The same, as the MSCCL runtimes would get it.
-    pub fn without_bursts(self, runtime: Option<Runtime>) -> Result<Self, Failure> {
+    pub fn as_plain(self, runtime: Option<Runtime>) -> Result<Self, Failure> {
         let Source::Plan { id, plan } = self else { return Ok(self) };
-        Ok(Source::Plan { id, plan: Box::new(without_bursts(&plan, runtime).bad_input()?) })
+        Ok(Source::Plan { id, plan: Box::new(as_plain(&plan, runtime).bad_input()?) })
     }
 
     /// What its author called it.

@@ -55,13 +55,9 @@ fn remarks(plan: &Plan) -> Vec<String> {
     let in_switches = sums_in_switches(topology, collective.kind()).then(|| {
         "The bound is for sums made by GPUs. NCCL can beat it by summing in the NVSwitches.".into()
     });
-    let in_jobs = (*runtime == Runtime::Agent && topology.nodes() > 1).then(|| {
-        let why = if topology.domains() == 1 {
-            ", even over NVLink, since it cannot map memory there"
-        } else {
-            ""
-        };
-        format!("In a job, the library leaves calls between nodes to NCCL{why}. Plans for --runtime msccl run there.")
+    let has_racks = *runtime == Runtime::Agent && topology.domains() < topology.nodes();
+    let in_jobs = has_racks.then(|| {
+        "In a job, NVLink between nodes needs NCCL 2.29.2 or later, whose windows map the memory.".into()
     });
     [verdict, certainty, in_switches, in_jobs].into_iter().flatten().collect()
 }

@@ -58,6 +58,18 @@ def test_training_runs_on_plans(launcher, mode, each_step, tmp_path):
     assert repeated >= {(rank, collective) for rank in WORLD for collective in each_step}
 
 
+def test_fsdp_runs_on_plans_across_two_nodes(tmp_path):
+    on_its_node = ["--no-python", "sh", "-c", 'NCCL_HOSTID=$((RANK / 2)) exec "$@"', "sh"]
+    launcher = LAUNCHERS["agent"]("--prefer-plans", "--report", tmp_path)
+    ran = finished(*launcher, *on_its_node, sys.executable, JOB, "fsdp")
+    assert ran.stdout.splitlines() == ["fsdp: ok"] and "collsynth:" not in ran.stderr
+    rows = reported_calls(tmp_path)
+    assert [row for row in rows if row["on_nccl"]] == []
+    assert {row["nodes"] for row in rows} == {2}
+    repeated = {(row["rank"], row["collective"]) for row in rows if row["on_plan"] >= 3}
+    assert repeated >= {(rank, kind) for rank in WORLD for kind in ["allgather", "reduce-scatter"]}
+
+
 def test_the_report_names_the_groups_and_the_servers_plans(server, staged, run):
     create = "job create report --ranks node:0-3 --need allreduce:4K --prefer-plans --budget 0s"
     plan = run(f"{create} --server {server}")["bindings"][0]["plan"]["id"]

@@ -8,7 +8,8 @@
 //!
 //! Every block follows the one order of pass 3, which is why the program cannot deadlock.
 //!
-//! A program of bursts takes another way: `one_shot` if it is asked for, `place`, and `bursts`.
+//! A program of bursts takes another way: `one_shot` if it is asked for, `place`, and `bursts`. So does
+//! one of `legs`.
 //!
 //! Programs in the Python language come in through [`trace`], and share pass 5.
 //!
@@ -18,6 +19,7 @@ mod bursts;
 mod emit;
 mod fuse;
 mod implied;
+mod legs;
 mod merge;
 mod one_shot;
 mod pipeline;
@@ -30,11 +32,13 @@ use std::borrow::Cow;
 use std::fmt;
 
 use collsynth_model::{
-    Buffer, Layout, Peers, Program, Protocol, Rank, Schedule, Slot, Topology, Transfer, format_size,
+    Buffer, Layout, MAX_TILE_BYTES, Peers, Program, Protocol, Rank, Schedule, Slot, Topology,
+    Transfer, format_size,
 };
 
+pub use legs::{LEG_SLACK, LegOptions};
 pub use one_shot::one_shot;
-pub use pipeline::{Blocks, Phase, Pipeline, Round, Traffic};
+pub use pipeline::{Blocks, Phase, Pipeline, Round, Side, Traffic};
 
 pub const MAX_BUFFER_CHUNKS: u64 = 1 << 20;
 
@@ -68,6 +72,10 @@ pub struct Options {
     /// With bursts: ranks make a sum for themselves where another would make it and pass it to them.
     /// That saves a hop, and costs traffic.
     pub one_shot: bool,
+    /// Makes legs in the place of blocks. Of the choices above, the lanes and the split then apply,
+    /// and the pieces of a chunk set out one after another. The tile is that of a lane's pass, and
+    /// the program's own is as long as any can be.
+    pub legs: Option<LegOptions>,
 }
 
 impl Default for Options {
@@ -94,6 +102,7 @@ impl Options {
             joins_parts: true,
             bursts,
             one_shot,
+            legs: None,
         }
     }
 
@@ -119,6 +128,11 @@ impl fmt::Display for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { phases, lanes, split, max_count, .. } = self;
         let (protocol, tile) = (self.protocol.name(), format_size(self.tile_bytes.into()));
+        if let Some(LegOptions { side_streams, packs }) = self.legs {
+            let packs = if packs { ", packed" } else { "" };
+            write!(f, "{protocol}, pass {tile}, lanes {lanes}, split {split}, ")?;
+            return write!(f, "legs on {} streams{packs}", side_streams + 1);
+        }
         if self.bursts {
             let one_shot = if self.one_shot { ", one shot" } else { "" };
             return write!(f, "{protocol}, tile {tile}, lanes {lanes}, bursts{one_shot}");
@@ -162,7 +176,14 @@ pub fn compile(
         protocol: options.protocol,
         tile_bytes: options.tile_bytes,
         ranks: Vec::new(),
+        legs: None,
     };
+    if let Some(of_legs) = options.legs {
+        let schedule = &*legs::staggered(schedule, options.split);
+        check(schedule, topology)?;
+        let (ranks, legs) = legs::emit(schedule, topology, options, of_legs)?;
+        return Ok(retuned(Program { ranks, legs: Some(legs), ..outline(schedule, 1) }, options));
+    }
     if options.bursts {
         check(schedule, topology)?;
         let shorter = options.one_shot.then(|| one_shot(schedule, topology)).flatten();
@@ -180,6 +201,17 @@ pub fn compile(
     let messages = merge::merge(moves, &pipeline, options, schedule.chunks);
     let outline = outline(schedule, 1);
     Ok(Program { ranks: emit::emit(&outline, &messages, &placed, options), ..outline })
+}
+
+/// The program as it would be compiled with the tile of these options and, if it has legs, with their
+/// lanes and protocol.
+pub fn retuned(mut program: Program, options: &Options) -> Program {
+    program.tile_bytes = options.tile_bytes;
+    if let Some(legs) = &mut program.legs {
+        (legs.lanes, legs.pass_bytes) = (options.lanes, options.tile_bytes);
+        (program.protocol, program.tile_bytes) = (options.protocol, MAX_TILE_BYTES);
+    }
+    program
 }
 
 fn check_chunks(buffer_chunks: u64) -> Result<(), CompileError> {

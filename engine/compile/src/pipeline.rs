@@ -37,6 +37,8 @@ struct StepLoad {
     batches: Range<usize>,
     /// The time of its busiest resource.
     duration: f64,
+    /// The same for its transfers inside domains alone, and for those between them.
+    sides: [f64; 2],
     /// The kind and latency of its slowest route.
     slowest_route: (LinkKind, f64),
     /// The sums into one chunk that wait for another.
@@ -53,6 +55,17 @@ pub struct Round {
     pub slowest_route: (LinkKind, f64),
 }
 
+/// What one of a schedule's steps has for our kernel, or for the network.
+#[derive(Clone, Copy, Default)]
+pub struct Side {
+    /// The time of its busiest resource, in chunks over GB/s.
+    pub duration: f64,
+    /// The most ranks that one sends to.
+    pub peers: u32,
+    /// The most chunks that leave a rank, and that reach one.
+    pub chunks: [u32; 2],
+}
+
 impl Traffic {
     /// The schedule must have passed [`crate::check`].
     pub fn of(schedule: &Schedule, topology: &Topology) -> Self {
@@ -66,26 +79,31 @@ impl Traffic {
         let queued_sums = queued_sums(schedule);
         let mut steps: Vec<StepLoad> = Vec::new();
         let rates = topology.rates_under(batches.iter().map(|batch| (batch.from, batch.to)));
-        let (mut loads, mut totals) = (FxHashMap::<_, f64>::default(), vec![0.0; rates.len()]);
+        let (mut loads, mut totals) = (FxHashMap::<_, [f64; 2]>::default(), vec![0.0; rates.len()]);
         for step in batches.chunk_by(|a, b| a.step == b.step) {
             let start = steps.last().map_or(0, |before| before.batches.end);
             let batches = start..start + step.len();
             let slowest_route = (LinkKind::Nvlink, 0.0);
             let queued_sums = queued_sums.get(&step[0].step).copied().unwrap_or(0);
-            let mut load = StepLoad { batches, duration: 0.0, slowest_route, queued_sums };
+            let mut load =
+                StepLoad { batches, duration: 0.0, sides: [0.0; 2], slowest_route, queued_sums };
             for (batch, route) in
                 step.iter().filter_map(|batch| Some((batch, topology.route(batch.from, batch.to)?)))
             {
                 for &(used, share) in route.uses {
                     let busy = f64::from(batch.chunks) * share / rates[used];
-                    *loads.entry(used).or_default() += busy;
+                    loads.entry(used).or_default()[usize::from(route.kind == LinkKind::Network)] +=
+                        busy;
                     totals[used] += busy;
                 }
                 if (route.kind, route.latency_us) > load.slowest_route {
                     load.slowest_route = (route.kind, route.latency_us);
                 }
             }
-            load.duration = loads.drain().map(|(_, busy)| busy).fold(0.0, f64::max);
+            for (_, [inside, between]) in loads.drain() {
+                load.duration = load.duration.max(inside + between);
+                load.sides = [load.sides[0].max(inside), load.sides[1].max(between)];
+            }
             steps.push(load);
         }
         let domains = (0..topology.gpus()).map(|rank| topology.domain_of(rank)).collect();
@@ -123,6 +141,20 @@ impl Traffic {
         self.steps.iter().map(round).collect()
     }
 
+    /// For each step, what stays inside the domains and what passes between them.
+    pub fn sides(&self) -> Vec<[Side; 2]> {
+        let side = |load: &StepLoad, crosses: bool| {
+            let is_its = |it: &&Batch| (self.domains[it.from] != self.domains[it.to]) == crosses;
+            let batches = self.batches[load.batches.clone()].iter().filter(is_its);
+            Side {
+                duration: load.sides[usize::from(crosses)],
+                peers: self.most_on_a_rank(batches.clone().map(|it| ((it.from, it.to), 1)))[0],
+                chunks: self.most_on_a_rank(batches.map(|it| ((it.from, it.to), it.chunks))),
+            }
+        };
+        self.steps.iter().map(|load| [side(load, false), side(load, true)]).collect()
+    }
+
     /// The largest total of any sender, and of any receiver.
     fn most_on_a_rank(&self, amounts: impl Iterator<Item = ((Rank, Rank), u32)>) -> [u32; 2] {
         let mut totals = [(); 2].map(|()| vec![0; self.domains.len()]);
@@ -139,7 +171,7 @@ impl Traffic {
         let mut remaining: f64 = self.steps.iter().map(|load| load.duration).sum();
         let mut room = f64::NEG_INFINITY;
         for (index, load) in self.steps.iter().enumerate() {
-            let StepLoad { batches, duration, slowest_route, queued_sums } = load;
+            let StepLoad { batches, duration, slowest_route, queued_sums, .. } = load;
             let batches = &self.batches[batches.clone()];
             let phases_left = count.max(1) as usize - phases.len();
             let one_each = self.steps.len() - index <= phases_left;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use collsynth_model::TopologyError;
+use collsynth_model::{TopologyError, UnknownFabric};
 
 /// Always the fault of the input.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +59,12 @@ impl std::error::Error for Error {}
 
 impl From<TopologyError> for Error {
     fn from(error: TopologyError) -> Self {
+        Self::new(error.to_string())
+    }
+}
+
+impl From<UnknownFabric> for Error {
+    fn from(error: UnknownFabric) -> Self {
         Self::new(error.to_string())
     }
 }

@@ -55,6 +55,11 @@ impl Kind {
         }
     }
 
+    /// Whether each result is a sum over all ranks.
+    pub fn sums(self) -> bool {
+        matches!(self, Kind::Allreduce | Kind::ReduceScatter | Kind::Reduce)
+    }
+
     pub fn has_root(self) -> bool {
         matches!(self, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter)
     }
@@ -263,6 +268,19 @@ impl Collective {
         }
         let part = address % self.input_parts();
         (self.input_address(rank, part) == Some(address)).then_some(part)
+    }
+
+    /// Each rank and output part that has this address.
+    pub fn outputs_at(&self, address: usize) -> impl Iterator<Item = (Rank, usize)> {
+        let only = |one: usize| one..one + 1;
+        let (ranks, parts) = match self.kind {
+            Kind::Alltoall => (only(address % self.ranks), only(address / self.ranks)),
+            Kind::ReduceScatter | Kind::Scatter => (only(address), only(0)),
+            Kind::Custom => (0..self.ranks, 0..self.output_parts()),
+            _ => (0..self.ranks, only(address)),
+        };
+        let all = ranks.flat_map(move |rank| parts.clone().map(move |part| (rank, part)));
+        all.filter(move |&(rank, part)| self.output_address(rank, part) == Some(address))
     }
 
     /// The ranks whose inputs this output part sums. Empty where it is not written.

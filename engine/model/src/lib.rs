@@ -8,6 +8,7 @@ mod collective;
 mod fabric;
 pub mod graph;
 mod key;
+mod legs;
 mod mark;
 mod memory;
 mod plan;
@@ -28,10 +29,13 @@ pub use burst::{Burst, Peers};
 pub use collective::{Collective, CollectiveError, Contributors, Custom, CustomOutput, Kind};
 pub use fabric::{Fabric, UnknownFabric};
 pub use key::*;
+pub use legs::{Leg, Legs, Move, Rail, Team};
 pub use mark::mix;
 pub use memory::Memory;
 pub use plan::{Layout, Plan};
-pub use program::{Block, Buffer, Op, Program, Protocol, RankProgram, Slot, Step, StepRef};
+pub use program::{
+    Block, Buffer, MAX_TILE_BYTES, Op, Program, Protocol, RankProgram, Slot, Step, StepRef,
+};
 pub use rates::Hardware;
 pub use request::{Request, RequestError, Runtime};
 pub use route::{Resource, Route};

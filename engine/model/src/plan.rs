@@ -1,6 +1,6 @@
 //! The answer to a request.
 
-use crate::{Program, Request, Schedule, Score};
+use crate::{Program, Request, Schedule, Score, Standing};
 
 /// A program, what it was made for, and how good it is. All times are for `request.size`.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +48,7 @@ impl Plan {
     /// is one that its runtime runs.
     pub fn is_stand_in(&self) -> bool {
         self.request.takes_as_stand_in(&self.method, &self.program)
+            || self.score.standing() == Standing::StandIn
     }
 }
 

@@ -4,11 +4,14 @@
 //! longer than `tile_bytes` is cut into tiles, and every block runs all its steps once per tile.
 //!
 //! A *plain* program keeps to MSCCL's model: a block has one peer each way, and runs one step at a
-//! time. In others a step may have many peers, and steps may run at once as a [`Burst`].
+//! time. In others a step may have many peers, and steps may run at once as a [`Burst`]. A program
+//! for our kernel across a network has [`Legs`] in the place of blocks.
 
 use std::fmt;
 
-use crate::{Burst, Collective, Peers, Rank};
+use crate::{Burst, Collective, Legs, Peers, Rank};
+
+pub const MAX_TILE_BYTES: u32 = 1 << 30;
 
 /// The messages that a connection holds in a program that is not plain. One message carries all that
 /// a burst has for a peer, so two keep a sender going.
@@ -250,6 +253,8 @@ pub struct Program {
     /// The most bytes of each chunk that one pass over the steps moves. A multiple of 16.
     pub tile_bytes: u32,
     pub ranks: Vec<RankProgram>,
+    /// With these, its ranks have scratch but no blocks.
+    pub legs: Option<Legs>,
 }
 
 impl Program {
@@ -278,14 +283,16 @@ impl Program {
         ranks.flat_map(|(rank, program)| program.blocks.iter().map(move |block| (rank, block)))
     }
 
-    /// The sender and the receiver of every connection.
+    /// The sender and the receiver of every connection, or of every move.
     pub fn pairs(&self) -> impl Iterator<Item = (Rank, Rank)> {
-        self.blocks().flat_map(|(from, block)| block.send_to.iter().map(move |&to| (from, to)))
+        let of_legs = self.legs.iter().flat_map(|legs| legs.moves().flat_map(|it| legs.pairs(it)));
+        let blocks = self.blocks();
+        blocks.flat_map(|(from, it)| it.send_to.iter().map(move |&to| (from, to))).chain(of_legs)
     }
 
     /// Whether it keeps to MSCCL's model.
     pub fn is_plain(&self) -> bool {
-        self.blocks().all(|(_, block)| block.is_plain())
+        self.legs.is_none() && self.blocks().all(|(_, block)| block.is_plain())
     }
 
     /// The messages that a connection holds before its sender must wait.
@@ -302,7 +309,12 @@ impl Program {
     }
 
     pub fn most_blocks_on_a_rank(&self) -> usize {
-        self.ranks.iter().map(|rank| rank.blocks.len()).max().unwrap_or(0)
+        let lanes = self.legs.as_ref().map(|legs| legs.lanes as usize);
+        self.ranks.iter().map(|rank| rank.blocks.len()).chain(lanes).max().unwrap_or(0)
+    }
+
+    pub fn most_scratch_chunks(&self) -> u32 {
+        self.ranks.iter().map(|rank| rank.scratch_chunks).max().unwrap_or(0)
     }
 }
 

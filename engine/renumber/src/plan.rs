@@ -80,6 +80,16 @@ pub fn permuted_program(program: &Program, new_rank: &[Rank]) -> Option<Program>
             }
         }
     }
+    if let Some(legs) = &mut new.legs {
+        for team in &mut legs.teams {
+            *team = team.iter().map(|&rank| new_rank[rank]).sorted().collect();
+        }
+        for one in legs.list.iter_mut().flat_map(|leg| leg.steps.iter_mut().flatten()) {
+            for slot in [&mut one.source, &mut one.destination].into_iter().chain(&mut one.addend) {
+                *slot = moved(*slot, one.count)?;
+            }
+        }
+    }
     Some(new)
 }
 

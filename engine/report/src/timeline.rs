@@ -1,4 +1,4 @@
-//! Turns the simulator's spans into rows of bars, one row for each thread block.
+//! Turns the simulator's spans into rows of bars, one row for each thread block or stream.
 
 use collsynth_model::{Block, Burst, Op, Peers, Program, Rank};
 use collsynth_simulate::Span;
@@ -41,10 +41,13 @@ pub(crate) struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     pub(crate) fn new(program: &'a Program, length_us: f64) -> Self {
+        let legs = program.legs.iter().flat_map(|legs| &legs.list);
+        let streams = legs.map(|leg| leg.stream + 1).max().unwrap_or(0);
         let ranks = program.ranks.iter().take(MOST_RANKS).enumerate().map(|(rank, program)| {
             let blocks = program.blocks.iter().take(MOST_ROWS).enumerate();
-            let rows =
-                blocks.map(|(index, block)| Row { label: label(index, block), bars: vec![] });
+            let labels = blocks.map(|(index, block)| label(index, block));
+            let labels = labels.chain((0..streams).map(|stream| format!("stream {stream}")));
+            let rows = labels.map(|label| Row { label, bars: vec![] });
             RankRows { rank, rows: rows.collect(), blocks: program.blocks.len() }
         });
         Self { program, pixels_per_us: WIDTH / length_us.max(1e-9), ranks: ranks.collect() }
@@ -60,8 +63,14 @@ impl<'a> Rows<'a> {
                 bar.steps += 1;
             }
             _ => {
-                let steps = &self.program.ranks[span.rank].blocks[span.block].steps;
-                let class = Burst::at(steps, span.step).map_or("wait", class);
+                let class = match &self.program.legs {
+                    Some(legs) if legs.list[span.step].on_network => "network",
+                    Some(_) => "kernel",
+                    None => {
+                        let steps = &self.program.ranks[span.rank].blocks[span.block].steps;
+                        Burst::at(steps, span.step).map_or("wait", class)
+                    }
+                };
                 let (width, end_us) = (end - x, span.end_us);
                 row.bars.push(Bar { x, width, class, first: span, steps: 1, end_us });
             }

@@ -144,6 +144,14 @@ impl Costs {
         self.gpu.step_us * self.table.tile_steps
     }
 
+    /// What a burst of this many chunks costs apart from its bytes, in a launch of a leg.
+    pub fn burst_us(&self, chunks: u64) -> f64 {
+        // The kernel resolves this many at once, and each further page costs what a new tile does.
+        const PAGE_CHUNKS: u64 = 64;
+        let pages = chunks.div_ceil(PAGE_CHUNKS) as f64;
+        pages * self.step_us() + (pages - 1.0).max(0.0) * self.tile_us()
+    }
+
     fn fence_us(&self) -> f64 {
         self.scaled_us(self.table.fence_us).min(self.gpu.simple_hop_us)
     }

@@ -6,6 +6,7 @@
 mod calibrate;
 mod costs;
 mod hops;
+mod legs;
 mod nccl;
 mod network;
 mod placement;
@@ -15,7 +16,7 @@ mod replay;
 pub use calibrate::{Measured, calibrate};
 pub use costs::{CostTable, Costs, GpuCosts, least_time_us};
 pub use nccl::{
-    NCCL_COSTS, NcclModel, NcclPrediction, nccl_ring_hops, predict_nccl, sums_in_switches,
+    Group, NCCL_COSTS, NcclModel, NcclPrediction, nccl_ring_hops, predict_nccl, sums_in_switches,
 };
 pub use network::FabricCosts;
 pub use placement::SimulateError;

@@ -59,6 +59,9 @@ pub fn timeline(
     table: &'static CostTable,
     on_span: impl FnMut(Span),
 ) -> Result<Timeline, SimulateError> {
+    if let Some(legs) = &program.legs {
+        return crate::legs::timeline(program, legs, topology, size, table, on_span);
+    }
     let costs = Costs::new(table, topology, program.protocol);
     let placement = Placement::new(program, topology, &costs)?;
     let chunk_bytes = size as f64 / program.buffer_chunks() as f64;

@@ -19,7 +19,7 @@ use crate::placement::{BLOCK_BITS, Placement, SimulateError};
 
 const MAX_FIFO_DEPTH: usize = 8;
 /// A step with many peers serves so many at a time.
-const PEERS_AT_ONCE: u32 = 8;
+pub(crate) const PEERS_AT_ONCE: u32 = 8;
 
 /// The time for which one burst of one tile holds its block, counted from the kernel's start.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -20,9 +20,8 @@ pub use methods::{METHODS, Method};
 pub use range::{Stretch, cover, sizes_to_cover};
 pub use search::{Effort, Ending, Search, Trace};
 pub use stages::{
-    check, deep_with, is_finished, plan_schedule, quick, quick_with_trace, runners_up,
-    without_bursts,
+    as_plain, check, deep_with, is_finished, plan_schedule, quick, quick_with_trace, runners_up,
 };
 
 /// Rises whenever the methods or the simulator change, so that cached plans get another search.
-pub const ENGINE_VERSION: u32 = 6;
+pub const ENGINE_VERSION: u32 = 7;

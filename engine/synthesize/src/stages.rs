@@ -4,14 +4,16 @@ use std::time::{Duration, Instant};
 
 use collsynth_model::{Kind, Plan, Request, Runtime, Schedule, Sketch};
 use collsynth_renumber::{canonical_request, permuted_program, permuted_schedule};
+use collsynth_target::bound::Limit;
 use collsynth_target::{
-    MOST_TRANSFERS, Pricing, Target, TargetError, check_transfers, plain_targets, prove, target_of,
+    MOST_TRANSFERS, Pricing, Target, TargetError, check_transfers, has_legs, plain_targets, prove,
+    target_of,
 };
 use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
 
 use crate::SynthesisError;
-use crate::methods::{Given, METHODS, Method, Overlay};
+use crate::methods::{Given, METHODS, Method, Overlay, Rails};
 use crate::search::{Effort, Ending, Found, Search, Trace};
 
 /// A plan within this factor of its bound is not searched further.
@@ -62,15 +64,19 @@ pub(crate) fn first_plan(
     let effort = if asked.method == request.method { effort } else { Effort::LEAST };
     check(METHODS, &asked)?;
     // A GPU has too few blocks for all the peers of a large cluster, so chunks are relayed there too.
-    check_transfers(request, MOST_TRANSFERS, || Overlay::thinned(&request.topology).hops)?;
+    if !(has_legs(request, target) && Rails.takes(request)) {
+        check_transfers(request, MOST_TRANSFERS, || Overlay::thinned(&request.topology).hops)?;
+    }
 
     let pricing = Pricing::new(request, target);
     let search_as = |request: &Request, is_renumbered| {
-        let mut search = Search::new(Pricing::new(request, target), effort);
+        // A bound takes long to find, and only another numbering needs another.
+        let limit = if is_renumbered { Limit::of(request, target) } else { pricing.limit.clone() };
+        let mut search = Search::new(Pricing { request, target, limit }, effort);
         search.is_renumbered = is_renumbered;
         let has_turn = |method: &&&dyn Method| has_turn(**method, request);
         METHODS.iter().filter(has_turn).for_each(|&method| method.offer(&mut search));
-        if let (Some(name), true) = (&request.method, search.candidates().is_empty()) {
+        if let (Some(name), false) = (&request.method, search.has_offers()) {
             return Err(SynthesisError::MethodDoesNotFit(name.clone()));
         }
         Ok((search.best()?, search.trace))
@@ -106,14 +112,14 @@ fn numbered_back(
     effort: Effort,
     trace: &mut Trace,
 ) -> Result<Option<Found>, TargetError> {
-    let schedule = permuted_schedule(&found.schedule, original);
+    let schedule = found.schedule.as_ref().map(|it| permuted_schedule(it, original));
     if let Some(program) = permuted_program(&found.program, original) {
         let prediction = pricing.predict(&program)?;
         return Ok(Some(Found { schedule, program, prediction, ..found }));
     }
     trace.lines.push("its messages span parts, so it is compiled again for these numbers".into());
     let mut search = Search::new(Pricing::new(pricing.request, pricing.target), effort);
-    search.add(&Given, [schedule]);
+    search.add(&Given, schedule);
     let best = search.best()?.map(|best| Found { method: found.method, ..best });
     trace.lines.append(&mut search.trace.lines);
     Ok(best)
@@ -155,20 +161,24 @@ pub fn plan_schedule(
     Ok(verify(compile_given(search, schedule, method)?).map_err(TargetError::from)?)
 }
 
-/// The plan with a program that MSCCL XML can express. One of bursts is compiled again: for `runtime`
-/// if that can run it, and otherwise for our kernel.
-pub fn without_bursts(plan: &Plan, runtime: Option<Runtime>) -> Result<Plan, SynthesisError> {
-    let Some(schedule) = plan.schedule.as_ref().filter(|_| plan.layout.bursts) else {
+/// The plan with a program that MSCCL XML can express. One of bursts or legs is compiled again: for
+/// `runtime` if that can run it, and otherwise for our kernel. Where there is no schedule, or one with more
+/// peers than either has blocks, the quick stage makes another.
+pub fn as_plain(plan: &Plan, runtime: Option<Runtime>) -> Result<Plan, SynthesisError> {
+    if plan.program.legs.is_none() && !(plan.layout.bursts && plan.schedule.is_some()) {
         return Ok(plan.clone());
-    };
-    let compile_for = |(runtime, target): (Runtime, &dyn Target)| {
-        let request = Request { runtime, method: None, sketch: None, ..plan.request.clone() };
+    }
+    let request_for = |runtime| Request { runtime, method: None, ..plan.request.clone() };
+    let compiled = plain_targets(runtime).filter_map(|(runtime, target)| {
+        let request = Request { sketch: None, ..request_for(runtime) };
         let search = Search::new(Pricing::new(&request, target), Effort::QUICK);
-        compile_given(search, schedule.clone(), &plan.method)
-    };
+        Some(compile_given(search, plan.schedule.clone()?, &plan.method))
+    });
+    let planned = plain_targets(runtime).map(|(runtime, target)| {
+        Ok(first_plan(&request_for(runtime), target, Effort::QUICK)?.0.into_inner())
+    });
     let fits = |it: &Result<_, _>| !matches!(it, Err(SynthesisError::BeyondLimits(..)));
-    let compiled = plain_targets(runtime).map(compile_for).find_or_last(fits);
-    compiled.expect("one target takes any program")
+    compiled.chain(planned).find_or_last(fits).expect("there is a target")
 }
 
 pub(crate) fn compile_given(

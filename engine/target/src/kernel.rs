@@ -1,4 +1,4 @@
-//! Our kernel. In a job it may take less of a GPU, since the job computes beside its collectives.
+//! Our kernel, as a job runs it. It leaves most of a GPU to the job, which computes beside it.
 
 use collsynth_compile::Options;
 use collsynth_model::{Program, Protocol, RankProgram, Request, Runtime};
@@ -13,28 +13,34 @@ const JOB_FIFO_BYTES: u64 = 32 << 20;
 const JOB_LL_FIFO_BYTES: u64 = 8 << 20;
 /// A rank's room for one tile of all its scratch chunks.
 const JOB_SCRATCH_BYTES: u64 = 20 << 20;
+/// The same for legs, whose messages lie there. It also holds a pack for each lane of each chunk.
+const LEG_SCRATCH_BYTES: u64 = 128 << 20;
+const PACK_BYTES: u64 = 16;
 /// A tile that is cut down to fit stays a whole number of cache lines.
 const LINE_BYTES: u64 = 128;
+
+/// As many as NCCL takes at most. A job may allow more or fewer.
+const JOB_BLOCKS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Kernel {
     blocks: usize,
     /// There each rank picks its own placement, and FIFOs and scratch have a fixed size.
     in_job: bool,
-    bursts: bool,
 }
 
 impl Kernel {
-    pub const ALONE: Self = Self { blocks: MOST_BLOCKS, in_job: false, bursts: true };
-    /// Held to the programs that MSCCL XML can express.
-    pub const PLAIN: Self = Self { bursts: false, ..Self::ALONE };
+    pub const IN_JOB: Self = Self { blocks: JOB_BLOCKS, in_job: true };
+    /// For programs that leave as MSCCL XML.
+    pub const PLAIN: Self = Self { blocks: MOST_BLOCKS, in_job: false };
 }
 
-/// The request and the target for a plan in a job. One program serves both placements there.
+/// The request and the target for a job that allows this many blocks. One program serves both
+/// placements there.
 pub fn in_job(request: &Request, blocks: usize) -> (Request, impl Target + use<>) {
     let request =
         Request { in_place: false, runtime: Runtime::Agent, fewer_chunks: None, ..request.clone() };
-    (request, Kernel { blocks: blocks.min(MOST_BLOCKS), in_job: true, bursts: true })
+    (request, Kernel { blocks: blocks.min(MOST_BLOCKS), in_job: true })
 }
 
 impl Target for Kernel {
@@ -52,12 +58,16 @@ impl Target for Kernel {
             channels: u32::MAX,
             steps_per_block,
             steps_per_rank,
-            bursts: self.bursts,
+            bursts: self.in_job,
         }
     }
 
     fn options(&self, request: &Request) -> Options {
-        Options { in_place: request.in_place, either_placement: self.in_job, ..Options::default() }
+        Options {
+            in_place: request.in_place,
+            either_placement: self.in_job && !request.in_place,
+            ..Options::default()
+        }
     }
 
     fn tiles(&self) -> &'static [u32] {
@@ -70,10 +80,21 @@ impl Target for Kernel {
         LARGEST_MESSAGE.min(room.unwrap_or(u64::MAX))
     }
 
+    fn shorten_passes(&self, program: &mut Program) {
+        let slot_bytes = fifo_payload(program.protocol) / program.fifo_depth() as u64;
+        if let Some(legs) = &mut program.legs {
+            legs.pass_bytes = legs.pass_bytes.min(slot_bytes as u32 / legs.lanes.max(1));
+        }
+    }
+
     fn largest_tile(&self, program: &Program) -> u64 {
-        // Bursts have messages of any length, so only their tile keeps the FIFOs within bounds.
-        let has_limit = self.in_job || !program.is_plain();
-        let ranks = program.ranks.iter().filter(|_| has_limit);
+        if let Some(legs) = &program.legs {
+            let packs = u64::from(legs.lanes) * PACK_BYTES;
+            let room = LEG_SCRATCH_BYTES.saturating_sub(2 * program.buffer_chunks() * packs);
+            let most = room.checked_div(program.most_scratch_chunks().into());
+            return most.map_or(u64::MAX, |most| most - most % packs);
+        }
+        let ranks = program.ranks.iter().filter(|_| self.in_job);
         let slot_bytes = fifo_payload(program.protocol) / program.fifo_depth() as u64;
         let most = ranks.map(|rank| largest_tile(rank, slot_bytes)).min();
         most.map_or(u64::MAX, |most| most - most % LINE_BYTES)

@@ -48,6 +48,8 @@ pub trait Target: Sync {
     fn largest_tile(&self, _: &Program) -> u64 {
         u64::MAX
     }
+    /// Cuts the passes of a program's legs down to what its lanes have room for.
+    fn shorten_passes(&self, _: &mut Program) {}
     /// The last word on a program that fits. It may be slow, so only a search's leaders get it.
     fn accept(&self, _: &Program, _: &Request) -> Result<(), TargetError> {
         Ok(())
@@ -63,7 +65,7 @@ pub struct Limits {
     pub channels: u32,
     pub steps_per_block: usize,
     pub steps_per_rank: usize,
-    /// Whether it runs programs that are not plain.
+    /// Whether it runs programs that are not plain: bursts in a domain, and legs across several.
     pub bursts: bool,
 }
 
@@ -81,8 +83,14 @@ impl fmt::Display for Limits {
     }
 }
 
+/// Whether the target runs this request as legs. It then runs nothing else.
+pub fn has_legs(request: &Request, target: &dyn Target) -> bool {
+    target.limits().bursts && request.topology.domains() > 1
+}
+
 /// Cuts the program's tile down if need be, and fails if the program is beyond the target's limits.
 pub fn fit(target: &dyn Target, program: &mut Program) -> Result<(), TargetError> {
+    target.shorten_passes(program);
     let (limits, tile_bytes) = (target.limits(), target.largest_tile(program));
     program.tile_bytes = tile_bytes.min(program.tile_bytes.into()) as u32;
     let steps = |rank: &RankProgram| rank.blocks.iter().map(|it| it.steps.len()).sum::<usize>();
@@ -98,7 +106,7 @@ pub fn fit(target: &dyn Target, program: &mut Program) -> Result<(), TargetError
 
 pub fn target_of(runtime: Runtime) -> &'static dyn Target {
     match runtime {
-        Runtime::Agent => &kernel::Kernel::ALONE,
+        Runtime::Agent => &kernel::Kernel::IN_JOB,
         Runtime::Msccl => &msccl::Msccl(Runtime::Msccl),
         Runtime::Azure => &msccl::Msccl(Runtime::Azure),
         Runtime::Rccl => &msccl::Msccl(Runtime::Rccl),
@@ -159,7 +167,8 @@ impl TargetError {
     /// Whether the runtime cannot do what was asked, where otherwise the program is at fault.
     pub fn is_refusal(&self) -> bool {
         use TargetError::{Compile, Lacks, Simulate, SumOrder, Wrong};
-        !matches!(self, Compile(_) | Lacks(_) | Simulate(_) | SumOrder | Wrong(_))
+        matches!(self, Compile(CompileError::Peers { .. }))
+            || !matches!(self, Compile(_) | Lacks(_) | Simulate(_) | SumOrder | Wrong(_))
     }
 }
 

@@ -6,7 +6,7 @@ use collsynth_simulate::{Prediction, SimulateError, predict_nccl, simulate};
 use collsynth_verify::{Verified, verify};
 
 use crate::bound::Limit;
-use crate::{Target, TargetError, target_of};
+use crate::{Target, TargetError, has_legs, target_of};
 
 /// The most scratch that a plan should take, in buffers.
 pub const MOST_SCRATCH: u64 = 2;
@@ -22,6 +22,8 @@ const HOP_US: f64 = 0.2;
 /// The least that each block counts for, in time and surcharge together. It takes a hundredth of
 /// a GPU from the job, for a small call's 5 us.
 const BLOCK_US: f64 = 0.05;
+/// A second communicator of NCCL's takes memory and thread blocks from the job.
+const WIRE_SURCHARGE: f64 = 0.02;
 /// Only a solver heeds a sketch's policy in full, so its plan wins a tie with the greedy one.
 const GREEDY_SURCHARGE: f64 = 0.02;
 
@@ -60,11 +62,16 @@ impl<'a> Pricing<'a> {
         self.target.limits().bursts && self.request.topology.domains() == 1
     }
 
+    pub fn has_legs(&self) -> bool {
+        has_legs(self.request, self.target)
+    }
+
     pub fn score(&self, program: &Program, method: &str, prediction: &Prediction) -> Score {
         let room = MOST_SCRATCH * program.buffer_chunks();
-        let standing = if self.request.takes_as_stand_in(method, program) {
+        let cannot_run = self.has_legs() && program.legs.is_none();
+        let standing = if cannot_run || self.request.takes_as_stand_in(method, program) {
             Standing::StandIn
-        } else if program.ranks.iter().any(|rank| u64::from(rank.scratch_chunks) > room) {
+        } else if program.legs.is_none() && u64::from(program.most_scratch_chunks()) > room {
             Standing::Bulky
         } else {
             Standing::Regular
@@ -72,7 +79,9 @@ impl<'a> Pricing<'a> {
         let &Prediction { time_us, hops, busiest_us } = prediction;
         let link_us = busiest_us * program.protocol.payload();
         let for_method = if method == Sketch::GREEDY_METHOD { GREEDY_SURCHARGE } else { 0.0 };
-        let surcharge_us = time_us * for_method
+        let has_two_wires = program.legs.as_ref().is_some_and(|legs| legs.wires() > 1);
+        let for_wires = if has_two_wires { WIRE_SURCHARGE } else { 0.0 };
+        let surcharge_us = time_us * (for_method + for_wires)
             + self.surcharge_us(time_us, link_us, hops)
             + self.block_surcharge_us(program.most_blocks_on_a_rank());
         Score::new(standing, time_us + surcharge_us)

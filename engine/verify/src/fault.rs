@@ -140,6 +140,17 @@ pub enum Fault {
         writer.map_or(String::new(), |place| format!(" (last written by {place})"))
     )]
     WrongOutput { rank: Rank, slot: Slot, mistake: Mistake, writer: Option<Place> },
+    #[error("the program has legs, and {0}")]
+    Legs(&'static str),
+    #[error("leg {leg} {why}")]
+    BadLeg { leg: usize, why: &'static str },
+    #[error(
+        "race: legs {} and {} may use {slot} of rank {rank} at once, and one writes it",
+        legs[0], legs[1]
+    )]
+    LegRace { rank: Rank, slot: Slot, legs: [usize; 2] },
+    #[error("leg {leg} reads {slot} of rank {rank} before anything is written there")]
+    LegReadsUnwritten { leg: usize, rank: Rank, slot: Slot },
 }
 
 fn chunks(count: u64) -> String {

@@ -37,6 +37,8 @@
 //!
 //! The steps of a burst are not ordered among themselves, and some may run before its messages have
 //! come. So in a program that is not plain, no message orders any access.
+//!
+//! A program of legs is proved to do the same. `legs.rs` says why it cannot deadlock.
 
 mod chain;
 mod clocks;
@@ -44,8 +46,10 @@ mod deadlock;
 mod detours;
 mod fault;
 mod graph;
+mod legs;
 mod limits;
 mod memory;
+mod outputs;
 mod placements;
 mod races;
 mod shape;
@@ -116,6 +120,9 @@ pub fn verify<T: AsRef<Program>>(value: T) -> Result<Verified<T>, Fault> {
 /// the wrong value that it leads to.
 fn prove(program: &Program) -> Result<Properties, Fault> {
     shape::check_header(program)?;
+    if let Some(legs) = &program.legs {
+        return legs::prove(program, legs);
+    }
     let memories = Memory::of_each_rank(program, program.in_place)?;
     shape::check_steps(program, &memories)?;
     let graph = Graph::new(program)?;

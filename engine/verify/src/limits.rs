@@ -13,6 +13,7 @@ pub const BLOCKS_ON_A_RANK: Limit = Limit { what: "thread blocks on one rank", m
 pub const PEERS: Limit =
     Limit { what: "peers of one block in one direction", most: Peers::MOST as u64 };
 pub const STEPS: Limit = Limit { what: "steps", most: 1 << 25 };
+pub const LEG_STEPS: Limit = Limit { what: "steps in its legs", most: u16::MAX as u64 };
 pub const CHUNKS: Limit = Limit { what: "chunks in the buffers of all ranks", most: 1 << 26 };
 pub const MOVES: Limit = Limit { what: "chunks moved by all steps", most: 1 << 27 };
 pub const SUMS: Limit = Limit { what: "different partial sums", most: 1 << 24 };

@@ -1,12 +1,10 @@
 //! The faults that show in the header or in a single step. Later stages index without checking.
 
-use collsynth_model::{Block, Buffer, Op, Peers, Program, Rank, Slot, Step};
+use collsynth_model::{Block, Buffer, MAX_TILE_BYTES, Op, Peers, Program, Rank, Slot, Step};
 
 use crate::graph::ends;
 use crate::memory::Memory;
 use crate::{Direction, Fault, Place, limits};
-
-const MAX_TILE_BYTES: u32 = 1 << 30;
 
 pub fn check_header(program: &Program) -> Result<(), Fault> {
     let ranks = program.collective.ranks();
@@ -44,7 +42,7 @@ pub fn check_steps(program: &Program, memories: &[Memory]) -> Result<(), Fault> 
 }
 
 /// The buffer that only the root of a collective has, if `rank` is not the root.
-fn absent_buffer(program: &Program, rank: Rank) -> Option<Buffer> {
+pub fn absent_buffer(program: &Program, rank: Rank) -> Option<Buffer> {
     let collective = &program.collective;
     if !collective.kind().has_root() || rank == collective.root() {
         return None;

@@ -1,29 +1,14 @@
-//! Runs the program once on symbols, and compares every output with the collective's definition.
+//! Runs the program once on symbols.
 
 use std::collections::VecDeque;
 
 use collsynth_model::{Buffer, Op, Program, Rank, Slot};
-use rustc_hash::FxHashMap;
 
 use crate::graph::{Graph, StepId};
 use crate::memory::Memory;
-use crate::sums::{Sum, Sums};
+use crate::outputs::{self, Value};
+use crate::sums::Sums;
 use crate::{Fault, Mistake, Place};
-
-/// The inputs of some ranks for one chunk, added up.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Value {
-    /// Piece `chunk % chunks` of address `chunk / chunks`.
-    chunk: u32,
-    sum: Sum,
-}
-
-impl Value {
-    const UNWRITTEN: Value = Value { chunk: u32::MAX, sum: 0 };
-    /// A sum of different chunks, which is a fault only if it reaches an output. Also what a read
-    /// of an unwritten cell gives, and a message that depends on its sender's placement.
-    const MIXED: Value = Value { chunk: u32::MAX - 1, sum: 0 };
-}
 
 /// If all outputs are right, says whether equal sums were added in the same order everywhere.
 pub fn check(
@@ -34,7 +19,10 @@ pub fn check(
 ) -> Result<bool, Fault> {
     let mut machine = Interpreter::new(program, graph, [memories], order);
     order.iter().try_for_each(|&step| machine.run(step))?;
-    let verdict = machine.check_outputs();
+    let mut sums = std::mem::replace(&mut machine.sums, Sums::new(0));
+    let value = |rank, slot| machine.views[0].value(rank, slot);
+    let verdict =
+        outputs::check(program, &mut sums, value, |rank, slot| machine.last_writer(rank, slot));
     let Some((place, slot)) = machine.first_unwritten else { return verdict };
     let is_apart = |fault: &Fault| matches!(fault, Fault::WrongOutput { mistake, .. } if *mistake != Mistake::Mixed);
     Err(Fault::Unwritten { place, slot, also: verdict.err().filter(is_apart).map(Box::new) })
@@ -60,20 +48,6 @@ pub fn agree(
     Ok((0..collective.ranks()).all(|rank| outputs.clone().all(|index| is_certain(rank, index))))
 }
 
-fn first_cells(program: &Program, memories: &[Memory], rank: Rank) -> Vec<Value> {
-    let memory = &memories[rank];
-    let mut cells = vec![Value::UNWRITTEN; memory.cells()];
-    let input = &mut cells[memory.buffer(Buffer::Input).clone()];
-    for (part, cells) in input.chunks_mut(program.chunks as usize).enumerate() {
-        if let Some(address) = program.collective.input_address(rank, part) {
-            for (chunk, cell) in (address as u32 * program.chunks..).zip(cells) {
-                *cell = Value { chunk, sum: rank as Sum };
-            }
-        }
-    }
-    cells
-}
-
 /// What all ranks hold under one placement.
 struct View<'a> {
     memories: &'a [Memory],
@@ -89,7 +63,6 @@ impl View<'_> {
 
 /// Runs each step under all its placements, which share the connections.
 struct Interpreter<'a, const PLACEMENTS: usize> {
-    program: &'a Program,
     graph: &'a Graph<'a>,
     order: &'a [StepId],
     views: [View<'a>; PLACEMENTS],
@@ -109,12 +82,13 @@ impl<'a, const PLACEMENTS: usize> Interpreter<'a, PLACEMENTS> {
         order: &'a [StepId],
     ) -> Self {
         let ranks = program.ranks.len();
-        let view = |memories| View {
+        let view = |memories: &'a [Memory]| View {
             memories,
-            cells: (0..ranks).map(|rank| first_cells(program, memories, rank)).collect(),
+            cells: (0..ranks)
+                .map(|rank| outputs::first_values(program, &memories[rank], rank))
+                .collect(),
         };
         Self {
-            program,
             graph,
             order,
             views: placements.map(view),
@@ -176,11 +150,7 @@ impl<'a, const PLACEMENTS: usize> Interpreter<'a, PLACEMENTS> {
         }
         let mut value = self.terms[0];
         for (at, other) in self.terms.iter().enumerate().skip(1) {
-            let is_last = at + 1 == self.terms.len();
-            value = match value != Value::MIXED && value.chunk == other.chunk {
-                true => Value { sum: self.sums.add(value.sum, other.sum, is_last)?, ..value },
-                false => Value::MIXED,
-            };
+            value = value.plus(*other, &mut self.sums, at + 1 == self.terms.len())?;
         }
         if step.op.writes_destination() {
             cells[memory.cell(step.destination) + offset as usize] = value;
@@ -190,51 +160,6 @@ impl<'a, const PLACEMENTS: usize> Interpreter<'a, PLACEMENTS> {
 }
 
 impl Interpreter<'_, 1> {
-    fn check_outputs(&mut self) -> Result<bool, Fault> {
-        let Program { collective, chunks, .. } = self.program;
-        let mut first_sums = FxHashMap::default();
-        let mut same_sum_order = true;
-        for rank in 0..collective.ranks() {
-            for part in 0..collective.output_parts() {
-                let Some(address) = collective.output_address(rank, part) else { continue };
-                let wanted = collective.contributors(rank, part);
-                for piece in 0..*chunks {
-                    let slot = Slot { buffer: Buffer::Output, index: part as u32 * chunks + piece };
-                    let value = self.views[0].value(rank, slot);
-                    let mistake = match value.chunk == address as u32 * chunks + piece {
-                        true => self.sums.compare(value.sum, &wanted)?,
-                        false => Some(self.describe_stranger(value)),
-                    };
-                    if let Some(mistake) = mistake {
-                        let writer = self.last_writer(rank, slot);
-                        return Err(Fault::WrongOutput { rank, slot, mistake, writer });
-                    }
-                    // Two terms have only one order.
-                    if same_sum_order && wanted.len() > 2 {
-                        let first = first_sums.entry((value.chunk, wanted.clone()));
-                        same_sum_order = *first.or_insert(value.sum) == value.sum;
-                    }
-                }
-            }
-        }
-        Ok(same_sum_order)
-    }
-
-    /// What an output holds in place of its own chunk.
-    fn describe_stranger(&self, value: Value) -> Mistake {
-        match value {
-            Value::UNWRITTEN => Mistake::Unwritten,
-            Value::MIXED => Mistake::Mixed,
-            Value { chunk, sum } => {
-                let Program { collective, chunks, .. } = self.program;
-                let rank = self.sums.terms(sum).next().expect("a sum has a term");
-                let part = collective.input_part(rank, (chunk / chunks) as usize);
-                let index = part.expect("it began as an input") as u32 * chunks + chunk % chunks;
-                Mistake::Misplaced { rank, slot: Slot { buffer: Buffer::Input, index } }
-            }
-        }
-    }
-
     fn last_writer(&self, rank: Rank, slot: Slot) -> Option<Place> {
         let (graph, memory) = (self.graph, &self.views[0].memories[rank]);
         let cell = memory.cell(slot);

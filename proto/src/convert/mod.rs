@@ -1,5 +1,6 @@
 //! Messages to and from the model. Whatever comes in goes through the model's own checks.
 
+mod legs;
 mod program;
 mod request;
 mod schedule;

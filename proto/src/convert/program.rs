@@ -36,6 +36,7 @@ impl From<&Program> for v1::Program {
             ranks: Some(ranks),
             blocks: Some(blocks),
             steps: Some(steps),
+            legs: program.legs.as_ref().map(Into::into),
         }
     }
 }
@@ -85,6 +86,7 @@ impl TryFrom<v1::Program> for Program {
             protocol: WireEnum::from_wire(message.protocol)?,
             tile_bytes: message.tile_bytes,
             ranks: ranks.collect::<Result<_, _>>()?,
+            legs: message.legs.map(TryInto::try_into).transpose()?,
         })
     }
 }

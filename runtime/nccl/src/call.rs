@@ -14,6 +14,7 @@ const TYPES: [DataType; 10] = {
     use DataType::*;
     [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16]
 };
+pub const BYTES: c_int = 1;
 const FP8_TYPES: std::ops::Range<c_int> = 10..12;
 const OPERATORS: [Operator; 5] =
     [Operator::Sum, Operator::Prod, Operator::Max, Operator::Min, Operator::Avg];
@@ -71,11 +72,21 @@ impl Refusal {
     }
 }
 
-pub fn reduces(kind: Kind) -> bool {
-    matches!(kind, Kind::Allreduce | Kind::ReduceScatter | Kind::Reduce)
-}
-
 impl Call {
+    /// A stage of this call, on bytes or on its type. An average's stages are sums.
+    pub fn stage(&self, kind: Kind, bytes: u64) -> Self {
+        let data_type = if kind.sums() { self.data_type } else { BYTES };
+        let is_average = OPERATORS.get(self.operator as usize) == Some(&Operator::Avg);
+        let stage = Self {
+            kind,
+            data_type,
+            operator: if is_average { 0 } else { self.operator },
+            root: 0,
+            ..*self
+        };
+        Self { count: (bytes / stage.element_bytes()) as usize, ..stage }
+    }
+
     /// An operator that the job made may be destroyed as soon as the call returns.
     pub fn has_own_operator(&self) -> bool {
         OPERATORS.get(self.operator as usize).is_none()
@@ -109,7 +120,7 @@ impl Call {
         let known = TYPES.get(self.data_type as usize).copied();
         let refusal = if root >= ranks || size > MOST_BYTES {
             Some(Refusal::Arguments)
-        } else if known.is_none() && (reduces(self.kind) || !FP8_TYPES.contains(&self.data_type)) {
+        } else if known.is_none() && (self.kind.sums() || !FP8_TYPES.contains(&self.data_type)) {
             Some(Refusal::Type)
         } else if self.has_own_operator() {
             Some(Refusal::Operator)
@@ -119,7 +130,7 @@ impl Call {
         Class {
             kind: self.kind,
             root: root.min(ranks),
-            data_type: known.filter(|_| reduces(self.kind)).unwrap_or(DataType::U8),
+            data_type: known.filter(|_| self.kind.sums()).unwrap_or(DataType::U8),
             operator: OPERATORS.get(self.operator as usize).copied().unwrap_or_default(),
             size: size.min(MOST_BYTES).next_power_of_two(),
             whole_packs: self.part_bytes().is_multiple_of(PACK_BYTES),

@@ -3,6 +3,7 @@
 //! NCCL does this for its own, but cannot see ours. So each waits for an event that the one before
 //! has recorded.
 
+use std::cell::RefCell;
 use std::ptr::null_mut;
 
 use collsynth_runtime::Error;
@@ -57,7 +58,7 @@ pub struct Chain {
     gpu: &'static Gpu,
     last: Event,
     /// Within one graph, order needs an edge, which an event of that capture gives. Newest first.
-    captures: Vec<(Option<u64>, Event)>,
+    captures: RefCell<Vec<(Option<u64>, Event)>>,
 }
 
 /// Waiting and recording need the GPU selected, and a stream of it.
@@ -67,7 +68,7 @@ impl Chain {
         Ok(Self {
             gpu,
             last: Event::new(gpu, false)?,
-            captures: captures.collect::<Result<_, Error>>()?,
+            captures: RefCell::new(captures.collect::<Result<_, Error>>()?),
         })
     }
 
@@ -76,37 +77,33 @@ impl Chain {
     pub unsafe fn wait(&self, stream: Handle) -> Result<Option<u64>, Error> {
         let capture = unsafe { capture_of(self.gpu, stream) }?;
         let (event, flags) = match capture {
-            None => (&self.last, 0),
-            Some(_) => self
-                .place_of(capture)
-                .map_or((&self.last, EXTERNAL), |at| (&self.captures[at].1, 0)),
+            None => (self.last.handle, 0),
+            Some(_) => self.place_of(capture).map_or((self.last.handle, EXTERNAL), |at| {
+                (self.captures.borrow()[at].1.handle, 0)
+            }),
         };
-        unsafe { self.gpu.driver.wait_for_event(stream, event.handle, flags) }.map(|()| capture)
+        unsafe { self.gpu.driver.wait_for_event(stream, event, flags) }.map(|()| capture)
     }
 
     /// After a kernel.
     #[inline]
-    pub unsafe fn record(&mut self, stream: Handle, capture: Option<u64>) -> Result<(), Error> {
+    pub unsafe fn record(&self, stream: Handle, capture: Option<u64>) -> Result<(), Error> {
         let driver = self.gpu.driver;
         if capture.is_none() {
-            return unsafe { self.record_outside_capture(stream) };
+            return unsafe { driver.record_event(self.last.handle, stream, 0) };
         }
         let place = self.place_of(capture).unwrap_or(CAPTURES - 1);
-        self.captures[..=place].rotate_right(1);
-        self.captures[0].0 = capture;
+        let mut captures = self.captures.borrow_mut();
+        captures[..=place].rotate_right(1);
+        captures[0].0 = capture;
         unsafe {
             driver.record_event(self.last.handle, stream, EXTERNAL)?;
-            driver.record_event(self.captures[0].1.handle, stream, 0)
+            driver.record_event(captures[0].1.handle, stream, 0)
         }
-    }
-
-    #[inline]
-    pub unsafe fn record_outside_capture(&self, stream: Handle) -> Result<(), Error> {
-        unsafe { self.gpu.driver.record_event(self.last.handle, stream, 0) }
     }
 
     fn place_of(&self, capture: Option<u64>) -> Option<usize> {
-        self.captures.iter().position(|(id, _)| *id == capture)
+        self.captures.borrow().iter().position(|(id, _)| *id == capture)
     }
 
     /// Whether no kernel is left to run. After a fault of the GPU, none is.

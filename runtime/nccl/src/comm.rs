@@ -10,11 +10,13 @@ use collsynth_runtime::cuda::Handle;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::call::{Call, Class};
-use crate::decide::{self, AbortWords, Memory, Ready, Team, Times};
+use crate::decide::{self, AbortWords, Launch, Memory, Ready, Team, Times};
+use crate::hub::Hub;
 use crate::meeting::{Meeting, poll, poll_for};
 use crate::process::{self, lock};
 use crate::real::{CUDA_ERROR, SUCCESS, Status};
 use crate::report::{self, Tally};
+use crate::wires::Wires;
 
 static COMMS: RwLock<FxHashMap<Handle, Arc<Comm>>> =
     RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
@@ -39,14 +41,16 @@ pub struct Heritage {
     pub shares_on_shrink: bool,
     /// Ranks that share NCCL's resources have the same, since an abort of one ends them all.
     pub family: Arc<()>,
+    pub hub: Option<Hub>,
 }
 
 pub struct Comm {
     pub identity: Identity,
-    // These three serve a thread that aborts while another holds the state.
+    // These four serve a thread that aborts while another holds the state.
     stopped: AtomicBool,
     aborted: AtomicBool,
     pub abort_words: OnceLock<AbortWords>,
+    pub wires: Wires,
     children: Mutex<FxHashMap<String, u32>>,
     state: Mutex<State>,
 }
@@ -83,6 +87,7 @@ pub fn register(identity: Identity, meeting: Result<Meeting, String>) {
         stopped: false.into(),
         aborted: false.into(),
         abort_words: OnceLock::new(),
+        wires: Wires::default(),
         children: Mutex::default(),
         state: state.into(),
     };
@@ -114,8 +119,6 @@ pub fn begin_ending(handle: Handle, ending: Ending) -> Option<Arc<Comm>> {
     }
     if matches!(ending, Ending::Abort | Ending::Revoke) {
         comm.stop();
-        // A race may be about to call NCCL with this handle. It sees the flag within this time.
-        drop(comm.try_lock());
     }
     if matches!(ending, Ending::Abort | Ending::Destroy) {
         COMMS.write().unwrap_or_else(PoisonError::into_inner).remove(&handle);
@@ -147,13 +150,19 @@ impl Comm {
 
     /// Ends the family's kernels and waits. NCCL answers all later calls.
     pub fn stop(&self) {
-        let family = &self.identity.heritage.family;
-        for comm in all().iter().filter(|comm| Arc::ptr_eq(&comm.identity.heritage.family, family))
-        {
+        let mut family = all();
+        family
+            .retain(|it| Arc::ptr_eq(&it.identity.heritage.family, &self.identity.heritage.family));
+        for comm in &family {
             comm.stopped.store(true, SeqCst);
             if let Some(words) = comm.abort_words.get() {
                 words.abort();
             }
+        }
+        for comm in family {
+            // A race or a launch may be about to call NCCL. It sees the flag within this time.
+            drop(comm.try_lock());
+            comm.wires.abort();
         }
     }
 
@@ -178,6 +187,7 @@ impl Comm {
             return state.bar("the communicator was ended".into());
         }
         report::keep(&self.identity, &state);
+        self.wires.end();
         if let Some(memory) = state.team.take().and_then(|team| team.memory) {
             // Freeing waits for the whole GPU, on which another communicator may still hang.
             memory.retire(ending == Ending::Destroy);
@@ -197,8 +207,8 @@ impl State {
         self.barred.as_deref()
     }
 
-    pub fn memory(&mut self) -> Option<&mut Memory> {
-        self.team.as_mut()?.memory.as_mut()
+    pub fn memory(&self) -> Option<&Memory> {
+        self.team.as_ref()?.memory.as_ref()
     }
 
     pub fn route(&mut self, class: Class) -> &mut Route {
@@ -227,35 +237,47 @@ impl State {
         plan
     }
 
-    /// # Safety
-    /// As NCCL documents for the call.
     #[inline]
-    pub unsafe fn launch(&mut self, comm: &Comm, plan: &Ready, call: &Call) -> Status {
-        let Some(memory) = self.memory() else { return CUDA_ERROR };
-        match unsafe { decide::launch(memory, plan, call, comm.identity.rank) } {
-            Ok(()) => SUCCESS,
-            Err(error) => {
-                process::say(&format!("collsynth: error: {error}\n"));
-                CUDA_ERROR
-            }
-        }
+    pub fn launch<'a>(
+        &'a self,
+        comm: &'a Comm,
+        plan: &'a Ready,
+        call: &'a Call,
+    ) -> Option<Launch<'a>> {
+        Some(Launch { comm, memory: self.memory()?, plan, call, is_racing: false })
     }
 
     /// Before NCCL queues a kernel. If CUDA refuses the stream, NCCL will say so itself.
     #[inline]
-    pub unsafe fn before_nccl(&mut self, stream: Handle) -> Option<Link> {
+    pub unsafe fn before_nccl(&self, stream: Handle) -> Option<Link> {
         let memory = if self.is_chained { self.memory() } else { None }?;
         let _current = memory.gpu.select().ok()?;
         Some(Link { stream, capture: unsafe { memory.chain.wait(stream) }.ok()? })
     }
 
     #[inline]
-    pub unsafe fn after_nccl(&mut self, link: Link) {
+    pub unsafe fn after_nccl(&self, link: Link) {
         if let Some(memory) = self.memory()
             && let Ok(_current) = memory.gpu.select()
         {
             let _ = unsafe { memory.chain.record(link.stream, link.capture) };
         }
+    }
+}
+
+/// Queues a call on each of the ranks of one communicator that this thread drives.
+///
+/// # Safety
+/// As NCCL documents for the calls. NCCL has no group open on this thread, if they have legs.
+#[inline]
+pub unsafe fn launch(launches: Option<&[Launch]>) -> Status {
+    match launches.map(|launches| unsafe { decide::launch(launches) }) {
+        Some(Ok(())) => SUCCESS,
+        Some(Err(error)) => {
+            process::say(&format!("collsynth: error: {error}\n"));
+            CUDA_ERROR
+        }
+        None => CUDA_ERROR,
     }
 }
 

@@ -13,8 +13,11 @@ use itertools::Itertools;
 use crate::call::{Call, Class, Message, Refusal};
 use crate::comm::{self, Comm, Ending};
 use crate::decide::{self, Question, Ready};
-use crate::real::{SUCCESS, Status};
+use crate::real::{INTERNAL_ERROR, SUCCESS, Status, nccl};
 use crate::roll_call::RollCall;
+
+const LEGACY_STREAM: Handle = 1;
+const THREADS_OWN_STREAM: Handle = 2;
 
 thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
@@ -47,6 +50,8 @@ impl Operation {
 #[derive(Default)]
 pub struct Group {
     held: Vec<Operation>,
+    /// Those that have been routed there, and not yet passed on.
+    for_nccl: Vec<Operation>,
     /// Whether NCCL has been given a call. A race could then no longer use its communicator.
     has_reached_nccl: bool,
     /// In the order of their first calls.
@@ -73,7 +78,7 @@ impl Member {
         let ours = self.launches.iter().map(|(_, call)| call.stream);
         let streams = ours.chain(self.streams_on_nccl.iter().copied());
         if !streams.clone().all_equal() {
-            let mut state = comm.lock();
+            let state = comm.lock();
             for stream in streams.unique() {
                 if let Some(link) = unsafe { state.before_nccl(stream) } {
                     unsafe { state.after_nccl(link) };
@@ -117,7 +122,8 @@ unsafe fn issue_alone(operation: Operation) -> Status {
             state = comm.lock();
         }
         if let Some(plan) = state.choose(&comm, class, &call) {
-            return unsafe { state.launch(&comm, &plan, &call) };
+            let launch = state.launch(&comm, &plan, &call);
+            return unsafe { comm::launch(launch.as_ref().map(std::slice::from_ref)) };
         }
     }
     // Aborted while we waited for the peers. NCCL would have queued the call, and then dropped it.
@@ -209,10 +215,22 @@ impl Group {
 
     unsafe fn route_now(&mut self) {
         self.has_reached_nccl = true;
-        unsafe { self.route() };
+        unsafe {
+            self.route();
+            self.pass_to_nccl();
+        }
     }
 
-    /// Gives NCCL its share of the held calls, and notes ours.
+    unsafe fn pass_to_nccl(&mut self) {
+        for operation in std::mem::take(&mut self.for_nccl) {
+            let comm = self.member(operation.comm_and_stream().0).comm.as_ref();
+            if comm.is_none_or(|comm| !comm.is_aborted()) {
+                self.note(unsafe { operation.on_nccl() });
+            }
+        }
+    }
+
+    /// Sorts the held calls into NCCL's and ours.
     unsafe fn route(&mut self) {
         let (held, mut questions) = (std::mem::take(&mut self.held), Vec::new());
         for operation in &held {
@@ -242,7 +260,7 @@ impl Group {
                 member.launches.push((plan, call));
             } else if member.comm.as_ref().is_none_or(|comm| !comm.is_aborted()) {
                 member.streams_on_nccl.push(stream);
-                self.note(unsafe { operation.on_nccl() });
+                self.for_nccl.push(operation);
             }
         }
     }
@@ -250,9 +268,12 @@ impl Group {
     /// Launches our kernels, and then has NCCL launch its own in `real`. Any order that depended on
     /// this thread's communicators or messages could differ from a peer's.
     unsafe fn finish(mut self, real: impl FnOnce() -> Status) -> Status {
+        self.members.iter().for_each(|member| unsafe { member.join_streams() });
+        unsafe {
+            self.launch();
+            self.pass_to_nccl();
+        }
         let members = std::mem::take(&mut self.members);
-        members.iter().for_each(|member| unsafe { member.join_streams() });
-        unsafe { self.launch(&members) };
         let link = |member: &Member| {
             // NCCL joins its streams, so one stands for the others.
             let (comm, stream) = (member.comm.clone()?, *member.streams_on_nccl.first()?);
@@ -273,20 +294,54 @@ impl Group {
         if status == SUCCESS { self.failure.unwrap_or(SUCCESS) } else { status }
     }
 
-    /// The ranks of one communicator take turns, so that none fills its GPU's queue with kernels
-    /// that wait for another.
-    unsafe fn launch(&mut self, members: &[Member]) {
-        let with_plans = members.iter().filter(|member| !member.launches.is_empty());
-        let with_plans =
-            with_plans.filter_map(|member| Some((member.comm.as_ref()?, &member.launches)));
-        for ranks in decide::by_communicator(with_plans, |(comm, _)| comm) {
-            for turn in 0..ranks.iter().map(|(_, launches)| launches.len()).max().unwrap_or(0) {
-                for (comm, launches) in &ranks {
-                    if let Some((plan, call)) = launches.get(turn) {
-                        self.note(unsafe { comm.lock().launch(comm, plan, call) });
-                    }
-                }
-            }
+    /// Legs are groups of NCCL's themselves, which it would hold back while the job's is open.
+    unsafe fn launch(&mut self) {
+        let mut plans = self.members.iter().flat_map(|member| &member.launches);
+        let has_legs = plans.any(|(plan, _)| plan.legs().is_some());
+        let statuses = match (has_legs, self.has_reached_nccl) {
+            (false, _) => unsafe { [launch(&self.members), SUCCESS, SUCCESS] },
+            (true, false) => unsafe {
+                [nccl!(ncclGroupEnd()), launch(&self.members), nccl!(ncclGroupStart())]
+            },
+            (true, true) => unsafe { [launch_aside(&mut self.members), SUCCESS, SUCCESS] },
+        };
+        statuses.into_iter().for_each(|status| self.note(status));
+    }
+}
+
+/// For a group of NCCL's that cannot be closed early. It belongs to this thread alone.
+unsafe fn launch_aside(members: &mut [Member]) -> Status {
+    // No other thread can name this thread's own stream, but the legacy stream keeps in order with it.
+    for (_, call) in members.iter_mut().flat_map(|member| &mut member.launches) {
+        if call.stream == THREADS_OWN_STREAM {
+            call.stream = LEGACY_STREAM;
         }
     }
+    let work = || crate::exports::enter(|| unsafe { launch(members) });
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("collsynth".into()).spawn_scoped(scope, work);
+        thread.ok()?.join().ok()?
+    })
+    .unwrap_or(INTERNAL_ERROR)
+}
+
+/// The ranks of one communicator take turns, so that none fills its GPU's queue with kernels that
+/// wait for another. Returns the first failure.
+unsafe fn launch(members: &[Member]) -> Status {
+    let with_plans = members.iter().filter(|member| !member.launches.is_empty());
+    let with_plans =
+        with_plans.filter_map(|member| Some((member.comm.as_ref()?, &member.launches)));
+    let mut failure = None;
+    for ranks in decide::by_communicator(with_plans, |(comm, _)| comm) {
+        let ranks =
+            Vec::from_iter(ranks.into_iter().map(|(comm, calls)| (comm, comm.lock(), calls)));
+        for turn in 0..ranks.iter().map(|(.., calls)| calls.len()).max().unwrap_or(0) {
+            let launches = ranks.iter().filter_map(|(comm, state, calls)| {
+                calls.get(turn).map(|(plan, call)| state.launch(comm, plan, call))
+            });
+            let status = unsafe { comm::launch(launches.collect::<Option<Vec<_>>>().as_deref()) };
+            failure = failure.or((status != SUCCESS).then_some(status));
+        }
+    }
+    failure.unwrap_or(SUCCESS)
 }

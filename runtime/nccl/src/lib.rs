@@ -2,7 +2,8 @@
 //!
 //! A call comes in through [`exports`], waits in [`group`] until its group ends, and then takes the
 //! route that its [`comm`] has for its class. The first call of a class makes the ranks [`decide`]
-//! on that route together, in a [`meeting`].
+//! on that route together, in a [`meeting`]. Across nodes they meet through a [`hub`], and their
+//! plans send over [`wires`].
 //!
 //! Every route is chosen from what all ranks know. One that differed between two would hang them.
 
@@ -12,8 +13,10 @@ mod comm;
 mod decide;
 mod exports;
 mod group;
+mod hub;
 mod meeting;
 mod process;
 mod real;
 mod report;
 mod roll_call;
+mod wires;

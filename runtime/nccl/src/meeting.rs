@@ -1,4 +1,5 @@
-//! How the ranks of one node talk: through a file in shared memory, without the GPUs or NCCL.
+//! How ranks talk, without the GPUs or NCCL: on one node through a file in shared memory, and on
+//! several through the hub.
 //!
 //! In a round every rank posts a message and gets those of all. Any rank may cancel the rounds of
 //! a call instead. The file's lock makes the two exclusive, so a round succeeds on all ranks or on
@@ -14,14 +15,19 @@ use std::time::{Duration, Instant};
 use collsynth_model::Rank;
 use nix::fcntl::{FcntlArg, fcntl};
 
+use crate::hub::Link;
+
+/// On one node.
 pub const MOST_RANKS: usize = 64;
 
 // The file starts with these words. The messages follow, one after the other.
 const SIGNATURES: usize = 0;
 /// The number of the last call whose rounds were cancelled.
 const CANCELLED: usize = 1;
+/// A random number, which tells this node from the others. Their host names may be the same.
+const NODE: usize = 2;
 /// Two rows of posts, which rounds take in turn: a rank may post before all have read the last.
-const POSTS: usize = 2;
+const POSTS: usize = 3;
 /// The call's number, the round's, and the start and length of the message.
 const POST_WORDS: usize = 4;
 const WORDS: usize = POSTS + 2 * MOST_RANKS * POST_WORDS;
@@ -53,6 +59,7 @@ impl Shared {
 pub struct Room {
     file: Arc<Shared>,
     path: PathBuf,
+    node: u64,
     pub signed_first: bool,
 }
 
@@ -65,10 +72,15 @@ impl Room {
         if file.metadata()?.uid() != nix::unistd::geteuid().as_raw() {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        let mut room = Self { file: Arc::new(Shared(file)), path, signed_first: false };
-        room.signed_first = room.file.locked(|mut words| {
+        let mut room = Self { file: Arc::new(Shared(file)), path, node: 0, signed_first: false };
+        let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+        (room.node, room.signed_first) = room.file.locked(|mut words| {
+            let is_first = words[SIGNATURES] == 0;
             words[SIGNATURES] += 1;
-            room.file.set(0, &words).map(|()| words[SIGNATURES] == 1)
+            if is_first {
+                words[NODE] = random;
+            }
+            room.file.set(0, &words).map(|()| (words[NODE], is_first))
         })?;
         Ok(room)
     }
@@ -77,8 +89,8 @@ impl Room {
         self.file.locked(|words| Ok(words[SIGNATURES] as usize)).unwrap_or(0)
     }
 
-    pub fn into_meeting(self, rank: Rank, ranks: usize) -> Meeting {
-        Meeting { file: self.file.clone(), rank, ranks, rounds: 0 }
+    pub fn into_meeting(self, rank: Rank, ranks: usize, link: Option<Link>) -> Meeting {
+        Meeting { file: self.file.clone(), link, node: self.node, rank, ranks, rounds: 0 }
     }
 }
 
@@ -90,6 +102,9 @@ impl Drop for Room {
 
 pub struct Meeting {
     file: Arc<Shared>,
+    /// Only where the ranks are on several nodes.
+    link: Option<Link>,
+    pub node: u64,
     rank: Rank,
     ranks: usize,
     /// Those that have succeeded.
@@ -102,8 +117,12 @@ impl Meeting {
         &mut self,
         call: u64,
         message: &[u8],
-        gives_up: impl Fn() -> bool,
+        is_late: impl Fn() -> bool,
+        is_stopped: impl Fn() -> bool,
     ) -> Option<Vec<Vec<u8>>> {
+        if let Some(link) = &mut self.link {
+            return link.round((call, self.rank), message, is_late, is_stopped);
+        }
         let (Shared(file), round) = (&*self.file, self.rounds);
         let row = POSTS + (round % 2) as usize * MOST_RANKS * POST_WORDS;
         let posted = self.file.locked(|words| {
@@ -123,7 +142,7 @@ impl Meeting {
                 };
                 return posts.map(read).collect::<io::Result<_>>().map(Some);
             }
-            if words[CANCELLED] >= call || gives_up() {
+            if words[CANCELLED] >= call || is_late() || is_stopped() {
                 self.file.set(CANCELLED, &[call.max(words[CANCELLED])])?;
                 return Err(io::ErrorKind::TimedOut.into());
             }
@@ -138,7 +157,10 @@ impl Meeting {
     }
 
     /// Ends the rounds of this call that this rank has not joined.
-    pub fn cancel(&self, call: u64) {
+    pub fn cancel(&mut self, call: u64) {
+        if let Some(link) = &mut self.link {
+            return link.cancel(call);
+        }
         let _ = self.file.locked(|words| self.file.set(CANCELLED, &[call.max(words[CANCELLED])]));
     }
 

@@ -42,6 +42,8 @@ struct Row {
     communicator: String,
     rank: usize,
     rank_count: usize,
+    /// `None` where the ranks have not met.
+    nodes: Option<usize>,
     /// The `RANK` of each rank's process, where all have one.
     ranks: Option<Vec<usize>>,
     root: Option<usize>,
@@ -75,12 +77,13 @@ fn rows(identity: &Identity, state: &State) -> Vec<Row> {
         let own = Some(&*route.reason).filter(|reason| !reason.is_empty());
         let reason =
             if route.is_decided && route.plan.is_none() { own } else { state.barred().or(own) };
-        let has_arithmetic = crate::call::reduces(class.kind) && class.refusal.is_none();
+        let has_arithmetic = class.kind.sums() && class.refusal.is_none();
         Row {
             collective: class.kind.name(),
             communicator: collsynth_runtime::digest(&[identity.name.as_bytes()])[..12].into(),
             rank: identity.rank,
             rank_count: identity.ranks,
+            nodes: state.team.as_ref().and_then(|team| team.nodes()),
             ranks: state.team.as_ref().and_then(|team| team.job_ranks()),
             root: class.kind.has_root().then_some(class.root),
             data_type: has_arithmetic.then(|| class.data_type.name()),

@@ -1,8 +1,8 @@
-//! Finds out whether all ranks of a new communicator are on this node and have this library.
+//! Finds out whether all ranks of a new communicator have this library, and where they can meet.
 //!
-//! Each rank signs in a shared file before it enters NCCL's own set-up, which ends only when all
-//! have entered it. So afterwards all count the same signatures, and a rank without the library is
-//! never sent a collective that it does not expect.
+//! Each rank signs in a file of its node's, and at the hub, before it enters NCCL's own set-up. That
+//! ends only when all have entered it. So afterwards all count the same signatures, and a rank without
+//! the library is never sent a collective that it does not expect.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -13,6 +13,7 @@ use collsynth_runtime::cuda::Handle;
 use collsynth_runtime::digest;
 
 use crate::comm::{self, Comm, Heritage, Identity};
+use crate::hub::{Hub, Link};
 use crate::meeting::{MOST_RANKS, Room};
 use crate::process::{self, SETTINGS, lock};
 use crate::real::{self, SUCCESS, nccl};
@@ -22,7 +23,19 @@ const KNOWN_VERSIONS: std::ops::Range<c_int> = 21800..30000;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct UniqueId([u8; 128]);
+pub struct UniqueId(pub [u8; 128]);
+
+impl UniqueId {
+    /// Names this process's hub in an id that NCCL has just made.
+    pub fn add_hub(&mut self) {
+        // With NCCL_COMM_ID each rank may make the id itself, and all must have the same.
+        let is_off =
+            process::is_on("COLLSYNTH_DISABLE") || process::variable("NCCL_COMM_ID").is_some();
+        if !is_off && KNOWN_VERSIONS.contains(&real::version()) {
+            Hub::mark(self);
+        }
+    }
+}
 
 /// How `ncclConfig_t` starts. An older one ends sooner. A number that is not set is negative.
 #[repr(C)]
@@ -51,6 +64,8 @@ pub struct RollCall {
     name: String,
     heritage: Heritage,
     room: Result<Room, Absence>,
+    /// Or why this rank is not at a hub.
+    link: Result<Link, String>,
 }
 
 /// Why a communicator stays with NCCL.
@@ -70,9 +85,10 @@ impl RollCall {
     ) -> Option<Self> {
         // With NCCL_COMM_ID, all of a job's communicators have the same id.
         static USES: Mutex<BTreeMap<(String, c_int), u32>> = Mutex::new(BTreeMap::new());
+        let heritage = Heritage { hub: Hub::of(id?), ..Heritage::default() };
         let id = digest(&[&id?.0]);
         let uses = *lock(&USES).entry((id.clone(), rank)).and_modify(|n| *n += 1).or_default();
-        unsafe { Self::sign(new, format!("{id} {uses}"), Heritage::default(), config, rank == 0) }
+        unsafe { Self::sign(new, format!("{id} {uses}"), heritage, config, rank == 0) }
     }
 
     pub unsafe fn for_all(new: *mut Handle, ranks: c_int) -> Vec<Option<Self>> {
@@ -100,6 +116,7 @@ impl RollCall {
     ) -> Option<Self> {
         let Identity { rank, heritage, .. } = &parent.identity;
         let mut inherited = if config.is_null() { heritage.clone() } else { Heritage::default() };
+        inherited.hub = heritage.hub;
         inherited.family = if shares { heritage.family.clone() } else { Default::default() };
         unsafe { Self::sign(new, digest(&[name.as_bytes()]), inherited, config, *rank == 0) }
     }
@@ -150,7 +167,11 @@ impl RollCall {
                 Absence::Trouble(format!("the ranks cannot meet in /dev/shm: {error}"))
             }),
         };
-        (!new.is_null()).then_some(Self { new, name, heritage, room })
+        let link = match heritage.hub.filter(|_| room.is_ok()) {
+            Some(hub) => Link::sign_in(hub, &name).map_err(unreachable_hub),
+            None => Err(NO_HUB.into()),
+        };
+        (!new.is_null()).then_some(Self { new, name, heritage, room, link })
     }
 
     /// # Safety
@@ -173,17 +194,37 @@ impl RollCall {
             process::warn(&cause, speaks);
             Err(cause)
         };
+        let mut heritage = Heritage { hub: None, ..self.heritage };
         let meeting = match self.room {
             Err(Absence::Wanted(reason)) => Err(reason.into()),
             _ if ranks == 1 => Err("the communicator has one rank".into()),
             Err(Absence::Trouble(cause)) => warned(cause, rank == 0),
-            Ok(room) if room.signatures() != ranks || ranks > MOST_RANKS => warned(
-                "some ranks of a communicator are on another node, or run without collsynth".into(),
-                room.signed_first,
-            ),
-            Ok(room) => Ok(room.into_meeting(rank, ranks)),
+            Ok(room) if room.signatures() > MOST_RANKS => {
+                warned(format!("a node has over {MOST_RANKS} ranks"), room.signed_first)
+            }
+            Ok(room) if room.signatures() == ranks => Ok(room.into_meeting(rank, ranks, None)),
+            Ok(room) => {
+                // A child may have only ranks that are at the hub.
+                heritage.hub = self.link.as_ref().ok().map(|link| link.hub);
+                match self.link.and_then(|link| with_all(link, ranks)) {
+                    Ok(link) => Ok(room.into_meeting(rank, ranks, Some(link))),
+                    Err(cause) => warned(cause, room.signed_first),
+                }
+            }
         };
-        let (name, heritage) = (self.name, self.heritage);
+        let name = self.name;
         comm::register(Identity { handle, name, rank, ranks, device, heritage }, meeting);
     }
+}
+
+const NO_HUB: &str = "some ranks of a communicator run without collsynth, or are on another node \
+    with an id that was made without it or from NCCL_COMM_ID";
+
+fn unreachable_hub(error: std::io::Error) -> String {
+    format!("the process that made a communicator's id cannot be reached: {error}")
+}
+
+fn with_all(mut link: Link, ranks: usize) -> Result<Link, String> {
+    let has_all = link.signatures().map_err(unreachable_hub)? == ranks;
+    has_all.then_some(link).ok_or("some ranks of a communicator run without collsynth".into())
 }

@@ -79,6 +79,11 @@ impl Source {
         if kind.has_root() && self.root.is_some_and(|given| given != root) {
             return Err(self.bad(anyhow!("this plan is for root {root}")));
         }
+        if plan.program.legs.is_some() {
+            eprintln!(
+                "note: this plan crosses a network. Here our kernel also makes NCCL's moves, so its time says little"
+            );
+        }
         Ok(Loaded {
             plan: Some((PlanId::of(bytes), plan.request.size)),
             topology: Some(plan.request.topology),

@@ -64,6 +64,7 @@ fn ping_pong(protocol: Protocol, hops: u32) -> Program {
         in_place: true,
         protocol,
         tile_bytes: LEAST_BYTES,
+        legs: None,
         ranks: vec![rank(0), rank(1)],
     }
 }
@@ -82,6 +83,7 @@ fn relay(protocol: Protocol, chunks: u32, tile_bytes: u32) -> Program {
         in_place: false,
         protocol,
         tile_bytes,
+        legs: None,
         ranks: vec![
             one_block(vec![], vec![1], steps(Op::Send)),
             one_block(vec![0], vec![2], steps(Op::ReceiveReduceSend)),

@@ -189,7 +189,7 @@ pub fn lower(trace: &Trace, options: &TraceOptions) -> Result<Program, TraceErro
     let ranks = ranks.collect();
     let Trace { collective, chunks, in_place, .. } = trace;
     let tile_bytes = Options::default().tile_bytes;
-    Ok(Program { collective, chunks, in_place, protocol, tile_bytes, ranks })
+    Ok(Program { collective, chunks, in_place, protocol, tile_bytes, ranks, legs: None })
 }
 
 fn check_instances(trace: &Trace, instances: u32) -> Result<(), TraceError> {

@@ -66,6 +66,7 @@ pub fn import(text: &str, options: &ImportOptions) -> Result<Imported, ImportErr
         in_place: document.in_place,
         protocol: document.protocol,
         tile_bytes: document.protocol.nccl_message_bytes(),
+        legs: None,
         ranks: ranks.collect::<Result<_, _>>().map_err(ImportError::Wrong)?,
     };
     let programs = match document.in_place && document.out_of_place == Some(true) {

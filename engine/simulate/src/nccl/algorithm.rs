@@ -8,7 +8,7 @@ use super::paths::Reach;
 use crate::costs::Costs;
 
 /// NCCL_STEPS.
-const BUFFER_SLOTS: f64 = 8.0;
+pub(super) const BUFFER_SLOTS: f64 = 8.0;
 
 pub(super) const NO_LL128: &[Protocol] = &[Protocol::Simple, Protocol::Ll];
 

@@ -3,12 +3,9 @@
 use collsynth_model::{Collective, Kind, LinkKind, Rank};
 
 use super::algorithm::{Algorithm, NO_LL128};
+use super::group::{GROUP_US, GROUP_US_PER_PEER};
 use super::limits::Limits;
 use super::paths::{Paths, Reach};
-
-// Fitted: what a group of sends and receives costs on top of a launch.
-const GROUP_US: f64 = 1.0;
-const GROUP_US_PER_PEER: f64 = 0.15;
 
 /// Every pair sends at once, each on its one path.
 pub(super) fn direct_sends(paths: &Paths, collective: &Collective) -> Option<Algorithm> {

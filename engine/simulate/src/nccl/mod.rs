@@ -5,13 +5,17 @@ mod algorithm;
 mod channels;
 mod collectives;
 mod direct;
+mod group;
 mod limits;
 mod node;
 mod paths;
+mod rail;
 
 use collsynth_model::{Calibration, Collective, Hardware, Kind, Protocol, Rank, Topology};
 
 use self::algorithm::Algorithm;
+pub use self::group::Group;
+pub(crate) use self::rail::rail_us;
 use crate::costs::{CostTable, Costs, GpuCosts};
 use crate::network::FabricCosts;
 

@@ -63,6 +63,7 @@ fn broadcast(chunks: u32, ranks: Vec<Vec<Block>>) -> Program {
         in_place: true,
         protocol: Protocol::Simple,
         tile_bytes: 1 << 20,
+        legs: None,
         ranks: ranks.into_iter().map(|blocks| RankProgram { scratch_chunks: 0, blocks }).collect(),
     }
 }

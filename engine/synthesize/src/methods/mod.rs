@@ -8,12 +8,15 @@ mod packed;
 mod packing;
 mod paths;
 mod prices;
+mod rails;
 mod trees;
 
 use classic::Classic;
 use collsynth_model::Request;
 pub use overlay::Overlay;
 use packed::Packed;
+use rails::RailCollectives;
+pub use rails::Rails;
 
 use crate::Search;
 
@@ -22,6 +25,8 @@ pub const METHODS: &[&dyn Method] = &[
     &Classic::AllPairs,
     &Classic::Doubling,
     &Classic::Hierarchical,
+    &Rails,
+    &RailCollectives,
     &Classic::Ring,
     &Packed::Trees,
     &Packed::Flow,
@@ -32,7 +37,7 @@ pub const METHODS: &[&dyn Method] = &[
 pub trait Method: Sync {
     fn name(&self) -> &'static str;
 
-    /// Gives its schedules to [`Search::add`].
+    /// Gives its schedules to [`Search::add`], or whole programs to [`Search::add_programs`].
     fn offer(&self, search: &mut Search);
 
     /// Whether it could have a schedule, as far as that is quick to tell.
@@ -52,6 +57,11 @@ pub trait Method: Sync {
     /// Whether it sends neighbouring parts together on purpose. Otherwise that is an accident of the
     /// numbering, on which a first plan must not depend. Asked for by name, it gets the caller's.
     fn joins_parts(&self) -> bool {
+        false
+    }
+
+    /// Whether its schedules already overlap the network's work with that inside the nodes.
+    fn is_pipelined(&self) -> bool {
         false
     }
 

@@ -23,6 +23,9 @@ const WHOLE_GRAPH_PEERS: usize = 63;
 const WORTH_ANOTHER: f64 = 0.035;
 /// Within this factor of their links' time, a family's thread blocks are enough for them.
 const KEEPS_UP: f64 = 1.1;
+/// Across a network each message costs, and a packing has many. It cannot beat a family whose links
+/// need at most this many times the bound.
+const LIGHT_ENOUGH: f64 = 1.25;
 /// Where trees branch, the time to prove an allreduce grows with its transfers times their depth.
 /// Beyond this product, only some GPUs get trees.
 const MOST_TREE_WORK: u32 = 1 << 23;
@@ -56,6 +59,10 @@ impl Method for Packed {
         if topology.gpus() == 1 {
             let collective = pricing.request.collective.clone();
             return search.add(self, [Schedule { collective, chunks: 1, transfers: Vec::new() }]);
+        }
+        let is_light = |known: &Candidate| known.link_us <= LIGHT_ENOUGH * pricing.limit.link_us;
+        if pricing.has_legs() && search.candidates().iter().any(is_light) {
+            return;
         }
         // Beside a family at the bound, a packing can win only by fewer hops, and the first has the
         // fewest. But below two hops for each pass over the data it is all-pairs, a family too.

@@ -1,5 +1,5 @@
-//! Which ways to compile a candidate into bursts are worth trying. Only the protocol, the lanes and
-//! the tile are open.
+//! Which ways to compile a candidate into bursts are worth trying. Only the protocol and the lanes
+//! are open.
 
 use collsynth_compile::{Options, Round};
 use collsynth_model::{Peers, Protocol};
@@ -8,10 +8,9 @@ use collsynth_target::Pricing;
 use collsynth_target::bound::time_us;
 
 use super::candidate::Candidate;
+use super::options::MOST_SPLIT_TRANSFERS;
 
 const LANES: [u32; 11] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48];
-/// Lanes are copies of the whole schedule. This many transfers compile in about a second.
-const MOST_TRANSFERS: usize = 400_000;
 
 /// The most promising options for each protocol, with their guesses. Among those within `gap` of the
 /// links' time it takes the fewest lanes.
@@ -50,14 +49,8 @@ impl<'a> Rounds<'a> {
         fits.then(|| Self { pricing, candidate, rounds: candidate.traffic.rounds() })
     }
 
-    /// Of one of the schedule's chunks, over all lanes.
-    fn chunk_bytes(&self) -> f64 {
-        let request = self.pricing.request;
-        request.size as f64 / (request.collective.parts() as f64 * f64::from(self.candidate.chunks))
-    }
-
     fn lanes(&self) -> impl Iterator<Item = u32> {
-        let affordable = MOST_TRANSFERS / self.candidate.traffic.transfers().max(1);
+        let affordable = MOST_SPLIT_TRANSFERS / self.candidate.traffic.transfers().max(1);
         let most = self.pricing.target.limits().blocks.min(affordable.max(1));
         LANES.into_iter().filter(move |&lanes| lanes as usize <= most)
     }
@@ -66,10 +59,11 @@ impl<'a> Rounds<'a> {
     fn guess_us(&self, options: &Options) -> f64 {
         let Pricing { request, target, .. } = self.pricing;
         let costs = Costs::new(target.costs(), &request.topology, options.protocol);
-        let lane_bytes = self.chunk_bytes() / f64::from(options.lanes);
+        let chunk_bytes = self.candidate.chunk_bytes(request);
+        let lane_bytes = chunk_bytes / f64::from(options.lanes);
         let tiles = (lane_bytes / f64::from(options.tile_bytes)).ceil();
         let moving_us = |chunks: u32| f64::from(chunks) * lane_bytes / costs.block_rate();
-        let buffer_chunks = request.size as f64 / self.chunk_bytes();
+        let buffer_chunks = request.size as f64 / chunk_bytes;
         let blocks = options.lanes as usize;
         let mut total_us = costs.launch_us(blocks) + self.pricing.block_surcharge_us(blocks);
         let mut received = 0;

@@ -10,6 +10,7 @@ pub struct Candidate {
     pub schedule: Schedule,
     pub method: &'static str,
     pub joins_parts: bool,
+    pub is_pipelined: bool,
     pub leaves_sum_order_open: bool,
     /// Whether the compiler is to take a hop off the schedule. The figures below are for what is left.
     pub is_one_shot: bool,
@@ -34,6 +35,7 @@ impl Candidate {
             is_one_shot: false,
             method: "",
             joins_parts: true,
+            is_pipelined: false,
             leaves_sum_order_open: false,
             traffic,
         }
@@ -55,6 +57,10 @@ impl Candidate {
     /// One with another's traffic would only use up trials.
     pub fn is_like(&self, other: &Self) -> bool {
         self.traffic.is_like(&other.traffic) && self.chunks == other.chunks
+    }
+
+    pub fn chunk_bytes(&self, request: &Request) -> f64 {
+        request.size as f64 / (request.collective.parts() as f64 * f64::from(self.chunks))
     }
 
     /// Its time if nothing but links and hops cost any.

@@ -3,6 +3,7 @@
 mod bursts;
 mod candidate;
 mod effort;
+mod legs;
 mod options;
 mod trials;
 
@@ -13,7 +14,7 @@ pub use candidate::Candidate;
 use collsynth_compile::Options;
 use collsynth_model::{Plan, Program, Schedule, Score};
 use collsynth_simulate::Prediction;
-use collsynth_target::{Pricing, TargetError, prove};
+use collsynth_target::{Pricing, TargetError, fit, prove};
 use collsynth_verify::Verified;
 pub use effort::Effort;
 pub use options::first_options;
@@ -26,6 +27,13 @@ const NOTABLE_GAIN: f64 = 1.005;
 
 fn beats(new: Score, old: Score) -> bool {
     new < old && new.cost_to_beat_us() * NOTABLE_GAIN <= old.cost_to_beat_us()
+}
+
+fn better(pricing: &Pricing, first: Option<Found>, second: Option<Found>) -> Option<Found> {
+    first
+        .into_iter()
+        .chain(second)
+        .reduce(|a, b| if b.score(pricing) < a.score(pricing) { b } else { a })
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,9 +65,9 @@ pub struct Trace {
     pub faults: Vec<String>,
 }
 
-/// A schedule with its best program.
+/// A schedule with its best program, or a program that has none.
 pub struct Found {
-    pub schedule: Schedule,
+    pub schedule: Option<Schedule>,
     pub method: String,
     pub leaves_sum_order_open: bool,
     pub options: Options,
@@ -68,8 +76,12 @@ pub struct Found {
 }
 
 impl Found {
+    fn score(&self, pricing: &Pricing) -> Score {
+        pricing.score(&self.program, &self.method, &self.prediction)
+    }
+
     pub fn into_plan(self, pricing: &Pricing) -> Plan {
-        let (schedule, layout) = (Some(self.schedule), self.options.layout());
+        let (schedule, layout) = (self.schedule, self.options.layout());
         Plan { schedule, layout, ..pricing.plan(self.program, &self.method, &self.prediction) }
     }
 }
@@ -82,6 +94,8 @@ pub struct Search<'a> {
     pub(crate) keeps_schedules: bool,
     pub(crate) trace: Trace,
     candidates: Vec<Candidate>,
+    /// The best of the programs that have been added.
+    program: Option<Found>,
     to_beat: Score,
     is_finished: bool,
     on_better: Option<&'a mut dyn FnMut(Verified<Plan>)>,
@@ -96,6 +110,7 @@ impl<'a> Search<'a> {
             is_renumbered: false,
             trace: Trace::default(),
             candidates: Vec::new(),
+            program: None,
             to_beat: Score::WORST,
             is_finished: false,
             on_better: None,
@@ -128,6 +143,7 @@ impl<'a> Search<'a> {
                 let new = Candidate {
                     joins_parts: method.joins_parts() || !self.is_renumbered,
                     leaves_sum_order_open: method.leaves_sum_order_open(),
+                    is_pipelined: method.is_pipelined(),
                     method: method.name(),
                     ..Candidate::new(&self.pricing, schedule)
                 };
@@ -136,6 +152,37 @@ impl<'a> Search<'a> {
                 }
             }
         }
+    }
+
+    /// One that lacks a route, or that the runtime could not run, is left out.
+    pub fn add_programs(&mut self, method: &dyn Method, programs: impl Iterator<Item = Program>) {
+        for mut program in programs {
+            let fitted = fit(self.pricing.target, &mut program).ok();
+            let Some(prediction) = fitted.and_then(|()| self.pricing.predict(&program).ok()) else {
+                continue;
+            };
+            self.trace.lines.push(format!(
+                "{}, {:?}, {} lanes: {:.1} us",
+                method.name(),
+                program.protocol,
+                program.most_blocks_on_a_rank(),
+                prediction.time_us
+            ));
+            let (method, options) = (method.name().into(), Options::default());
+            let new = Found {
+                schedule: None,
+                method,
+                leaves_sum_order_open: false,
+                options,
+                program,
+                prediction,
+            };
+            self.program = better(&self.pricing, self.program.take(), Some(new));
+        }
+    }
+
+    pub(crate) fn has_offers(&self) -> bool {
+        !self.candidates.is_empty() || self.program.is_some()
     }
 
     pub fn is_over(&self) -> bool {
@@ -151,7 +198,9 @@ impl<'a> Search<'a> {
             let is_new = |new: &Candidate| candidates.iter().all(|known| !known.is_like(new));
             candidates.extend(shorter.filter(is_new));
         }
-        Trials::new(&self.pricing, &self.effort, candidates).best(to_beat_us, &mut self.trace)
+        let compiled = Trials::new(&self.pricing, &self.effort, candidates)
+            .best(to_beat_us, &mut self.trace)?;
+        Ok(better(&self.pricing, compiled, self.program.take()))
     }
 
     /// In the deep stage: tries what has been added, and reports a plan that is worth replacing the

@@ -17,7 +17,7 @@ const LANES: [u32; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 48];
 /// Where the runtime fixes the tile, chunks that are split into such pieces pipeline as smaller tiles would.
 const FINE_PIECES: [u32; 5] = [1 << 20, 512 << 10, 256 << 10, 128 << 10, 64 << 10];
 /// Chunks are not split into more transfers than compile in about a second.
-const MOST_SPLIT_TRANSFERS: usize = 400_000;
+pub const MOST_SPLIT_TRANSFERS: usize = 400_000;
 /// Blocks that are nearly as slow as the links leave them idle whenever they wait.
 const BLOCK_HEADROOM: f64 = 1.15;
 /// Against the simulator, the formula is too kind to many small pieces, which are also the most work

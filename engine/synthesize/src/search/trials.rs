@@ -3,7 +3,7 @@
 //! A trial is a candidate with a way to compile it. What it promises is its guess, corrected by how
 //! far earlier guesses were off. A trial that is the best of its line so far adds its neighbours.
 
-use collsynth_compile::{Options, compile};
+use collsynth_compile::{Options, compile, retuned};
 use collsynth_model::{Program, Protocol, Score, Standing};
 use collsynth_simulate::{Prediction, replayed_tiles};
 use collsynth_target::{Pricing, TargetError, fit};
@@ -11,7 +11,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::options::{first_options, fitted, neighbours};
-use super::{Candidate, Effort, Ending, Found, Trace, bursts};
+use super::{Candidate, Effort, Ending, Found, Trace, bursts, legs};
 
 /// Compiling a transfer takes about as long as simulating this many steps.
 const STEPS_PER_TRANSFER: usize = 4;
@@ -30,11 +30,13 @@ struct Style {
     paired: bool,
     protocol: Protocol,
     has_pieces_in_a_lane: bool,
+    side_streams: Option<u8>,
 }
 
 impl Style {
-    fn of(&Options { bursts, paired, protocol, split, lanes, .. }: &Options) -> Self {
-        Self { bursts, paired, protocol, has_pieces_in_a_lane: split > lanes }
+    fn of(&Options { bursts, paired, protocol, split, lanes, legs, .. }: &Options) -> Self {
+        let side_streams = legs.map(|legs| legs.side_streams);
+        Self { bursts, paired, protocol, has_pieces_in_a_lane: split > lanes, side_streams }
     }
 }
 
@@ -91,12 +93,7 @@ impl<'a> Trials<'a> {
                 could_win(least_us) && next.is_none_or(|(_, promise_us)| least_us < promise_us)
             };
             if let Some((candidate, _)) = unopened.pop_if(is_due) {
-                let opened = &self.candidates[candidate];
-                let plain =
-                    (!opened.is_one_shot).then(|| first_options(self.pricing, opened, effort.gap));
-                let mut first = plain.unwrap_or_default();
-                first.extend(bursts::first_options(self.pricing, opened, effort.gap));
-                for (options, guess_us) in first {
+                for (options, guess_us) in self.first_options(&self.candidates[candidate]) {
                     let style = Style::of(&options);
                     self.waiting.push(Trial { candidate, options, guess_us, change: None, style });
                 }
@@ -135,8 +132,40 @@ impl<'a> Trials<'a> {
             let Candidate { schedule, method, leaves_sum_order_open, .. } =
                 self.candidates.swap_remove(candidate);
             let method = method.into();
-            Found { schedule, method, leaves_sum_order_open, options, program, prediction }
+            Found {
+                schedule: Some(schedule),
+                method,
+                leaves_sum_order_open,
+                options,
+                program,
+                prediction,
+            }
         }))
+    }
+
+    fn first_options(&self, candidate: &Candidate) -> Vec<(Options, f64)> {
+        let (pricing, gap) = (self.pricing, self.effort.gap);
+        if pricing.has_legs() {
+            return legs::first_options(pricing, candidate);
+        }
+        let plain = (!candidate.is_one_shot).then(|| first_options(pricing, candidate, gap));
+        plain.into_iter().flatten().chain(bursts::first_options(pricing, candidate, gap)).collect()
+    }
+
+    /// `program` is what these options gave.
+    fn neighbours(&self, trial: &Trial, program: &Program) -> Vec<Option<Options>> {
+        let (pricing, candidate, from) =
+            (self.pricing, &self.candidates[trial.candidate], trial.options);
+        if let Some(of_legs) = from.legs {
+            return legs::neighbours(pricing, candidate, from, of_legs);
+        }
+        if from.bursts {
+            return bursts::neighbours(pricing, candidate, from);
+        }
+        let steps = program.blocks().flat_map(|(_, block)| &block.steps);
+        let longest = steps.filter(|step| step.op.sends()).map(|step| step.count).max();
+        let chunk_bytes = pricing.request.size / program.buffer_chunks();
+        neighbours(pricing, from, longest.unwrap_or(0), chunk_bytes).into()
     }
 
     fn leading_score(&self) -> Score {
@@ -192,10 +221,13 @@ impl<'a> Trials<'a> {
         self.cost_us(trial.candidate, trial.guess_us * error * doubt)
     }
 
-    /// The leader's program serves for a trial that differs from it only in the tile.
+    /// The leader's program serves for a trial that differs from it only in the tile or, where
+    /// it has legs, in their lanes and protocol.
     fn compiled(&self, trial: &Trial) -> Option<&Program> {
         let (Trial { candidate, options, .. }, _, program, _) = self.leader.as_ref()?;
-        let alike = Options { tile_bytes: options.tile_bytes, ..trial.options };
+        let Options { lanes, protocol, .. } =
+            if options.legs.is_some() { *options } else { trial.options };
+        let alike = Options { tile_bytes: options.tile_bytes, lanes, protocol, ..trial.options };
         ((*candidate, *options) == (trial.candidate, alike)).then_some(program)
     }
 
@@ -216,7 +248,7 @@ impl<'a> Trials<'a> {
 
     /// `None` if it cannot fit, or has been tried.
     fn completed(&self, mut trial: Trial) -> Option<Trial> {
-        if trial.change.is_some() && !trial.options.bursts {
+        if trial.change.is_some() && !trial.options.bursts && trial.options.legs.is_none() {
             trial.options = fitted(self.pricing, &self.candidates[trial.candidate], trial.options)?;
         }
         let is_same =
@@ -230,11 +262,14 @@ impl<'a> Trials<'a> {
         let (chunks, steps) = (candidate.chunks, candidate.traffic.steps());
         let line =
             format!("{}, chunks {chunks}, steps {steps}, {}", candidate.method, trial.options);
-        let mut program = match self.compiled(&trial) {
-            Some(program) => Program { tile_bytes: trial.options.tile_bytes, ..program.clone() },
-            None => compile(&candidate.schedule, &request.topology, &trial.options)?,
+        let program = match self.compiled(&trial) {
+            Some(program) => Ok(retuned(program.clone(), &trial.options)),
+            None => compile(&candidate.schedule, &request.topology, &trial.options),
         };
-        let (prediction, score) = match self.price(&mut program, candidate.method) {
+        let priced = program.map_err(TargetError::from).and_then(|mut program| {
+            self.price(&mut program, candidate.method).map(|price| (program, price))
+        });
+        let (program, (prediction, score)) = match priced {
             Err(misfit) if misfit.is_refusal() => {
                 self.tried.push((trial, None));
                 return Ok(format!("{line}: {misfit}"));
@@ -287,18 +322,7 @@ impl<'a> Trials<'a> {
             let kind = |it: &Trial| (it.candidate, it.options.bursts);
             self.waiting.retain(|other| kind(other) != kind(&trial));
         } else if gains {
-            let steps = program.blocks().flat_map(|(_, block)| &block.steps);
-            let longest = steps.filter(|step| step.op.sends()).map(|step| step.count).max();
-            let chunk_bytes = self.pricing.request.size / program.buffer_chunks();
-            let all = match trial.options.bursts {
-                true => bursts::neighbours(
-                    self.pricing,
-                    &self.candidates[trial.candidate],
-                    trial.options,
-                ),
-                false => neighbours(self.pricing, trial.options, longest.unwrap_or(0), chunk_bytes)
-                    .into(),
-            };
+            let all = self.neighbours(&trial, program);
             self.waiting.retain(|other| other.change.is_none() || !is_sibling(other));
             self.waiting.extend(all.into_iter().enumerate().filter_map(|(change, wish)| {
                 Some(Trial { options: wish?, guess_us: time_us, change: Some(change), ..trial })

@@ -16,6 +16,7 @@ use collsynth_simulate::least_time_us;
 use crate::Target;
 
 /// What no plan for a request can beat, at the rates that its links deliver.
+#[derive(Clone)]
 pub struct Limit {
     pub bandwidth: Bound,
     /// What the links alone allow.

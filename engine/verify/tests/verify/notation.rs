@@ -34,7 +34,15 @@ pub fn program(kind: Kind, ranks: usize, chunks: u32, text: &str) -> Program {
         });
     }
     let (collective, protocol) = (Collective::new(kind, ranks, 0).unwrap(), Protocol::Simple);
-    Program { collective, chunks, in_place: false, protocol, tile_bytes: 1024, ranks: programs }
+    Program {
+        collective,
+        chunks,
+        in_place: false,
+        protocol,
+        tile_bytes: 1024,
+        legs: None,
+        ranks: programs,
+    }
 }
 
 fn numbers(text: &str) -> Vec<usize> {

@@ -8,19 +8,26 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use collsynth_runtime::cuda::{Gpu, IpcHandle, Stream, made};
-use collsynth_runtime::{Area, Communicator, Error, Loaded, Lowered};
+use collsynth_model::{Rail, Rank};
+use collsynth_runtime::cuda::{Gpu, Handle, IpcHandle, Stream, made};
+use collsynth_runtime::{Communicator, Error, Loaded, Lowered, OwnLegs};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::machine::{Node, visible};
+use super::legs::Sides;
+use super::machine::Machine;
+use super::node::visible;
 use super::session::{Session, Stop};
+use super::window::Window;
 use crate::chain::{Chain, Relaxed};
 use crate::meeting::{Presence, poll_for};
 use crate::process::{self, lock};
+use crate::wires;
 
-/// With the area, this stays below 128 MiB.
+/// With the area, these stay below 128 MiB on one node, and below 256 MiB on 1,024 ranks.
 const TABLE_BYTES: u64 = 6 << 20;
-/// So a process holds at most 1 GiB of a GPU.
+const TABLE_BYTES_ACROSS_NODES: u64 = 32 << 20;
+/// This bounds what a process holds of a GPU.
 const MOST_AREAS_ON_A_GPU: usize = 8;
 
 const HOST_MEMORY_PORTABLE_AND_MAPPED: u32 = 3;
@@ -68,8 +75,15 @@ pub struct Memory {
     pub chain: Chain,
     /// For loading and racing.
     pub stream: Stream,
+    pub sides: Sides,
+    /// For messages and for rails. The communicator ends them.
+    pub wires: Vec<Handle>,
+    rails: Vec<(Vec<Rank>, Handle)>,
     address: u64,
-    tables_used: u64,
+    /// Where racks span hosts, the memory is a window's.
+    window: Option<Window>,
+    /// The part of the allocation that is left for plans.
+    free_tables: std::ops::Range<u64>,
     imports: Vec<u64>,
     presence: Presence,
     is_connected: bool,
@@ -87,7 +101,7 @@ impl Memory {
     pub fn set_up<'a>(
         place: &'a mut Option<Self>,
         session: &mut Session,
-        machine: &Node,
+        machine: &Machine,
     ) -> Result<&'a mut Self, Stop> {
         if !place.as_ref().is_some_and(|memory| memory.is_connected) {
             // Twice: the peers unmap before the round, and so this rank can free after it.
@@ -95,9 +109,10 @@ impl Memory {
             session.confirm(Ok::<_, String>(()))?;
             session.aside(free_retired)?;
             let connected = Self::connect(place, session, machine);
-            if let Some(useless) =
-                place.take_if(|_| matches!(connected, Err(Stop::Communicator(_))))
-            {
+            // All ranks open a window together, so none may keep one that another lacks.
+            let is_useless = matches!(connected, Err(Stop::Communicator(_)))
+                || connected.is_err() && machine.has_racks;
+            if let Some(useless) = place.take_if(|_| is_useless) {
                 session.aside(|| useless.retire(true)).ok();
             }
             connected?;
@@ -108,12 +123,19 @@ impl Memory {
     fn connect(
         place: &mut Option<Self>,
         session: &mut Session,
-        machine: &Node,
+        machine: &Machine,
     ) -> Result<(), Stop> {
+        let open = || Window::open(session, &machine.domain, bytes(machine));
+        let mut window = machine.has_racks.then(open).transpose()?;
         let memory = match place {
             Some(memory) => Ok(memory),
-            None => Self::allocate(session, machine).map(|memory| place.insert(memory)),
+            None => {
+                Self::allocate(session, machine, &mut window).map(|memory| place.insert(memory))
+            }
         };
+        if let Some(unused) = window {
+            session.aside(|| unused.close())?;
+        }
         let memory = session.confirm(memory)?;
         let exports = session.share(memory.export(machine))?;
         session.confirm(memory.import(machine, &exports))?;
@@ -121,10 +143,13 @@ impl Memory {
         Ok(())
     }
 
-    fn allocate(session: &Session, machine: &Node) -> Result<Self, Box<dyn std::error::Error>> {
+    fn allocate(
+        session: &Session,
+        machine: &Machine,
+        window: &mut Option<Window>,
+    ) -> Result<Self, Box<dyn std::error::Error>> {
         let (gpu, rank, ranks) = (machine.gpu, session.rank, machine.members.len());
-        let (area, chain, stream) =
-            (Area::for_job(ranks, machine.most_blocks), Chain::new(gpu)?, Stream::new(gpu)?);
+        let (area, chain, stream) = (machine.area(), Chain::new(gpu)?, Stream::new(gpu)?);
         let words = AbortWords::new(gpu)?;
         let abort = session.comm.abort_words.get_or_init(|| words).on_gpu;
         let presence = session.presence();
@@ -138,25 +163,33 @@ impl Memory {
             )
             .into());
         }
-        // SAFETY: a context is current.
-        let address =
-            made(|new| unsafe { gpu.driver.allocate(new, (area.bytes() + TABLE_BYTES) as usize) });
+        let address = match window {
+            Some(window) => Ok(window.address),
+            // SAFETY: a context is current.
+            None => made(|new| unsafe { gpu.driver.allocate(new, bytes(machine) as usize) }),
+        };
         let address = address.inspect_err(|_| presence.leave())?;
         held.push(&gpu.bus_id);
 
         let mut areas = vec![0; ranks];
+        for (&peer, &mapped) in machine.domain.iter().zip(window.iter().flat_map(|it| &it.peers)) {
+            areas[peer] = mapped;
+        }
         areas[rank] = address;
-        let senders = vec![(0..ranks).filter(|&peer| machine.are_peers(rank, peer)).collect()];
+        let senders = vec![machine.peers.clone()];
         let communicator = Communicator { area, own: rank..rank + 1, areas, senders, abort };
-        let (tables_used, imports) = (0, Vec::new());
         Ok(Self {
             gpu,
             communicator,
             chain,
             stream,
+            sides: Sides::default(),
+            wires: Vec::new(),
+            rails: Vec::new(),
             address,
-            tables_used,
-            imports,
+            window: window.take(),
+            free_tables: address + area.bytes()..address + bytes(machine),
+            imports: Vec::new(),
             presence,
             is_connected: false,
         })
@@ -170,10 +203,11 @@ impl Memory {
             .complete(|driver, stream| unsafe { driver.fill(self.address, 0, bytes, stream) })
     }
 
-    fn export(&self, machine: &Node) -> Result<Export, Error> {
+    fn export(&self, machine: &Machine) -> Result<Export, Error> {
         self.reset_counters()?;
         let mut export = Export { address: self.address, handle: Vec::new() };
-        if machine.members.iter().any(|member| member.process != process::identity()) {
+        let is_apart = |&peer: &usize| machine.members[peer].process != process::identity();
+        if self.window.is_none() && machine.peers.iter().any(is_apart) {
             let mut handle = IpcHandle([0; 64]);
             // SAFETY: the address is that of an allocation.
             unsafe { self.gpu.driver.export(&raw mut handle, self.address) }?;
@@ -184,11 +218,11 @@ impl Memory {
 
     fn import(
         &mut self,
-        machine: &Node,
+        machine: &Machine,
         exports: &[Export],
     ) -> Result<(), Box<dyn std::error::Error>> {
         let Communicator { senders, areas, .. } = &mut self.communicator;
-        for &peer in &senders[0] {
+        for &peer in senders[0].iter().filter(|_| self.window.is_none()) {
             let (member, export) = (&machine.members[peer], &exports[peer]);
             if member.process == process::identity() {
                 self.gpu.connect(visible(member).ok_or("a rank's GPU cannot be seen")?)?;
@@ -206,17 +240,52 @@ impl Memory {
     }
 
     pub fn load(&mut self, lowered: &Lowered) -> Result<Loaded, Error> {
-        let address = self.address + self.communicator.area.bytes() + self.tables_used;
+        let address = self.free_tables.start;
         let (loaded, tables) = self.communicator.load(lowered, address);
-        if self.tables_used + tables.len() as u64 > TABLE_BYTES {
+        if address + tables.len() as u64 > self.free_tables.end {
             return Err(Error::DoesNotFit("room for its steps"));
         }
         // SAFETY: that part of the allocation is unused.
         self.stream.complete(|driver, stream| unsafe {
             driver.write(address, tables.as_ptr(), tables.len(), stream)
         })?;
-        self.tables_used += tables.len() as u64;
+        self.free_tables.start += tables.len() as u64;
         Ok(loaded)
+    }
+
+    /// Makes the streams and the wires that these legs need and no earlier ones did.
+    pub fn prepare_legs(
+        &mut self,
+        session: &mut Session,
+        legs: &OwnLegs<Loaded>,
+    ) -> Result<(), Stop> {
+        let comm = session.comm;
+        session.confirm(wires::can_split(&comm.identity))?;
+        let prepared = self.sides.prepare(self.gpu, legs.list.len());
+        if !session.share(prepared.map(|()| self.wires.len()))?.iter().all_equal() {
+            return Err(Stop::Communicator("NCCL could not make a communicator for plans".into()));
+        }
+        let split = |color, place| {
+            wires::split(&comm.identity, color, place).inspect(|&it| comm.wires.add(it))
+        };
+        while self.wires.len() < legs.wires {
+            let wire = split(0, session.rank).map(|wire| self.wires.push(wire));
+            session.confirm(wire)?;
+        }
+        for (_, rail) in legs.list.iter().flat_map(|leg| &leg.rail) {
+            if session.share(Ok::<_, String>(self.wire_of(rail).is_none()))?.contains(&true) {
+                let place = rail.ranks.iter().position(|&it| it == session.rank).unwrap_or(0);
+                let wire = split(rail.ranks[0], place)
+                    .map(|wire| self.rails.push((rail.ranks.clone(), wire)));
+                session.confirm(wire)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The newest, which all its ranks have.
+    pub fn wire_of(&self, rail: &Rail) -> Option<Handle> {
+        self.rails.iter().rfind(|(ranks, _)| *ranks == rail.ranks).map(|&(_, wire)| wire)
     }
 
     /// With `frees_now`, waits a moment for peers in other processes to do the same.
@@ -245,13 +314,21 @@ impl Memory {
 
     fn free(self) {
         let (_current, _relaxed) = (self.gpu.select(), Relaxed::new(self.gpu));
-        // SAFETY: no rank can reach the memory any more.
-        let _ = unsafe { self.gpu.driver.free(self.address) };
+        match self.window {
+            Some(window) => window.close(),
+            // SAFETY: no rank can reach the memory any more.
+            None => drop(unsafe { self.gpu.driver.free(self.address) }),
+        }
         let mut held = lock(&HELD);
         if let Some(place) = held.iter().position(|&id| id == self.gpu.bus_id) {
             held.swap_remove(place);
         }
     }
+}
+
+fn bytes(machine: &Machine) -> u64 {
+    let tables = if machine.nodes == 1 { TABLE_BYTES } else { TABLE_BYTES_ACROSS_NODES };
+    machine.area().bytes() + tables
 }
 
 fn free_retired() {

@@ -3,13 +3,18 @@
 //! Each stage ends in a round of the meeting, in which a rank also tells of its failures. State
 //! that a route depends on changes only after a round, and so on all ranks or on none.
 
+mod budget;
+mod cluster;
+mod legs;
 mod machine;
 mod memory;
+mod node;
 mod plans;
 mod race;
 mod ready;
 mod session;
 mod staged;
+mod window;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -20,11 +25,12 @@ use collsynth_runtime::Error;
 use collsynth_runtime::cuda::{Gpu, is_done};
 use rustc_hash::FxHashMap;
 
-use self::machine::Node;
+use self::budget::Budget;
+use self::machine::Machine;
 pub use self::memory::{AbortWords, Memory};
 use self::plans::Offer;
 pub use self::race::Times;
-pub use self::ready::{Ready, launch};
+pub use self::ready::{Launch, Ready, launch};
 use self::session::{Session, Stop};
 use crate::call::{Call, Class};
 use crate::chain::{Relaxed, capture_of};
@@ -47,10 +53,11 @@ pub struct Question {
 /// What the ranks of a communicator have set up together.
 pub struct Team {
     meeting: Meeting,
-    machine: Option<Node>,
+    machine: Option<Machine>,
     pub memory: Option<Memory>,
     /// By collective, root and size.
     offers: FxHashMap<(Kind, Rank, u64), Offer>,
+    budget: Budget,
     /// Meetings in a row that did not take place, and the call before which there is no other.
     misses: u32,
     next_try: u64,
@@ -63,9 +70,14 @@ impl Team {
             machine: None,
             memory: None,
             offers: FxHashMap::default(),
+            budget: Budget::default(),
             misses: 0,
             next_try: 0,
         }
+    }
+
+    pub fn nodes(&self) -> Option<usize> {
+        self.machine.as_ref().map(|machine| machine.nodes)
     }
 
     pub fn job_ranks(&self) -> Option<Vec<usize>> {
@@ -228,15 +240,13 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
     }
     let machine = match &mut team.machine {
         Some(machine) => &*machine,
-        none => none.insert(Node::survey(&mut session, gpu, settings)?),
+        none => none.insert(Machine::survey(&mut session, gpu, settings)?),
     };
 
-    let (key, picker) =
-        ((class.kind, class.root, class.size), team.offers.len() % comm.identity.ranks);
-    let offer = match team.offers.entry(key) {
+    let offer = match team.offers.entry((class.kind, class.root, class.size)) {
         std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
         std::collections::hash_map::Entry::Vacant(new) => {
-            new.insert(plans::offer(&mut session, machine, class, picker)?)
+            new.insert(plans::offer(&mut session, machine, class, &mut team.budget)?)
         }
     };
     let on_nccl = |reason: String| Route { reason: reason.into(), ..Route::default() };
@@ -249,7 +259,7 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
     }
 
     let (plan_id, verdicts) =
-        (Some(candidate.id.clone()), race::verdicts(machine, candidate.content, class));
+        (Some(candidate.id.clone()), race::verdicts(machine, &candidate.content, class));
     let lost = |times| Route {
         plan_id: plan_id.clone(),
         times,
@@ -261,7 +271,7 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
         return Ok(lost(times));
     }
     let memory = Memory::set_up(&mut team.memory, &mut session, machine)?;
-    let trial = race::Trial::new(call, comm.identity.ranks);
+    let trial = race::Trial::new(call, machine);
     let ready = ready::prepare(&mut session, memory, candidate, class, &trial)?;
     let is_timed = !settings.prefer_plans && times.is_none();
     if let Some(measured) = race::run(&mut session, memory, machine, &ready, &trial, is_timed)? {

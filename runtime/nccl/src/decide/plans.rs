@@ -1,17 +1,24 @@
-//! Where a plan comes from. One rank picks it, and every rank proves it.
+//! Where a plan comes from. Every rank gets and proves it by itself, and then they compare.
 
 use std::error::Error;
+use std::sync::Arc;
 
-use collsynth_model::{Collective, PlanId, Rank, Request};
-use collsynth_proto::{decode_plan, encode_plan};
-use collsynth_runtime::{Area, Cached, Loaded, Lowered, Operator, averages_in_place, build_digest};
+use collsynth_model::{Collective, Kind, Plan, PlanId, Program, Rank, Request};
+use collsynth_proto::{decode_plan, decode_program, encode_plan};
+use collsynth_renumber::{permuted_program, renumbered};
+use collsynth_runtime::{
+    Cached, Loaded, Lowered, Operator, OwnLegs, averages_in_place, build_digest, digest,
+    legs_can_average,
+};
 use collsynth_synthesize::{quick_for_job, refit_for_job};
 use collsynth_verify::verify;
-use serde::{Deserialize, Serialize};
+use itertools::Itertools;
 
-use super::machine::Node;
+use super::budget::Budget;
+use super::machine::Machine;
+use super::memory::Memory;
 use super::session::{Session, Stop};
-use super::staged::Staged;
+use super::staged::{Staged, StagedPlan};
 use crate::call::Class;
 
 pub enum Offer {
@@ -19,118 +26,218 @@ pub enum Offer {
     Nccl(String),
 }
 
+/// One rank's share of a plan.
+pub enum Form<Launch> {
+    /// A single launch of our kernel.
+    Whole(Launch),
+    Legs(OwnLegs<Launch>),
+}
+
+impl<Launch> Form<Launch> {
+    pub fn launches(&self) -> Vec<&Launch> {
+        match self {
+            Self::Whole(launch) => vec![launch],
+            Self::Legs(legs) => legs.list.iter().flat_map(|leg| &leg.launch).collect(),
+        }
+    }
+}
+
 /// A proved plan, which all classes of its collective, root and size may race.
 pub struct Candidate {
     /// As users know it, and as it is after renumbering and fitting.
     pub id: String,
-    pub content: PlanId,
-    pub lowered: Lowered,
-    pub loaded: Option<std::sync::Arc<Loaded>>,
-    averages: bool,
+    pub content: String,
+    stage: Stage,
+    averages_floats: bool,
+    averages_integers: bool,
     /// The predicted times of the plan and of NCCL, unless a server has already compared them.
     predicted_us: Option<(f64, f64)>,
 }
 
-#[derive(Serialize, Deserialize)]
-enum Pick {
-    Plan { file: String, id: String, is_staged: bool },
-    Nccl(String),
+enum Stage {
+    Lowered(Form<Lowered>),
+    Loaded(Arc<Form<Loaded>>),
 }
 
 impl Candidate {
     /// Why this class need not race.
     pub fn objection(&self, class: &Class, prefer_plans: bool) -> Option<String> {
-        if class.operator == Operator::Avg && class.data_type.is_float() && !self.averages {
+        let averages =
+            if class.data_type.is_float() { self.averages_floats } else { self.averages_integers };
+        if class.operator == Operator::Avg && !averages {
             return Some("the plan cannot average in place".into());
         }
         let (plan_us, nccl_us) =
             self.predicted_us.filter(|(plan_us, nccl_us)| plan_us > nccl_us && !prefer_plans)?;
         Some(format!("the plan is predicted to be slower: {plan_us:.1} us against {nccl_us:.1}"))
     }
+
+    pub fn load(
+        &mut self,
+        memory: &mut Memory,
+    ) -> Result<Arc<Form<Loaded>>, collsynth_runtime::Error> {
+        let loaded = Arc::new(match &self.stage {
+            Stage::Loaded(loaded) => return Ok(loaded.clone()),
+            Stage::Lowered(Form::Whole(lowered)) => Form::Whole(memory.load(lowered)?),
+            Stage::Lowered(Form::Legs(legs)) => Form::Legs(legs.load(|it| memory.load(it))?),
+        });
+        self.stage = Stage::Loaded(loaded.clone());
+        Ok(loaded)
+    }
 }
 
-/// The ranks take turns as `picker`, which spreads the work of planning.
 pub fn offer(
     session: &mut Session,
-    machine: &Node,
+    machine: &Machine,
     class: &Class,
-    picker: Rank,
+    budget: &mut Budget,
 ) -> Result<Offer, Stop> {
-    let picked = session.hear(picker, || pick(machine, class).map_err(|cause| cause.to_string()));
-    let offer = picked.and_then(|picked| match picked {
-        Pick::Nccl(reason) => Ok(Offer::Nccl(reason)),
-        Pick::Plan { file, id, is_staged } => {
-            let proved = prove(machine, class, &file, id, is_staged);
-            session
-                .confirm(proved.map_err(|cause| format!("a plan was refused: {cause}")))
-                .map(|plan| Offer::Plan(plan.into()))
-        }
-    });
-    offer.map_err(Stop::of_class_only)
-}
-
-fn collective(machine: &Node, class: &Class) -> Result<Collective, Box<dyn Error>> {
-    Ok(Collective::new(class.kind, machine.members.len(), class.root)?)
-}
-
-fn pick(machine: &Node, class: &Class) -> Result<Pick, Box<dyn Error>> {
-    let (blocks, job_ranks) = (machine.most_blocks, machine.job_ranks());
-    let staged = machine
-        .staged
-        .as_ref()
-        .map(|job| job.find(class, &machine.gpu_numbers, job_ranks.as_deref()));
-    let staged = staged.transpose()?.flatten();
-    let is_staged = staged.is_some();
-    let (file, id) = match staged {
-        Some(Staged::Nccl(reason)) => return Ok(Pick::Nccl(reason)),
-        Some(Staged::Plan(plan, id)) => {
-            let fitted = refit_for_job(&plan, blocks)
-                .map_err(|cause| format!("a staged plan cannot run in a job: {cause}"))?;
-            (encode_plan(&fitted), id)
-        }
-        None => {
-            let request =
-                Request::new(machine.topology.clone(), collective(machine, class)?, class.size)?;
-            let key = format!("{} {} {blocks}", build_digest(), request.key());
-            let quick = || quick_for_job(&request, blocks).map(|plan| encode_plan(&plan));
-            let file = Cached::new("plans", &[key.as_bytes()]).get_or_make(quick);
-            (file.map_err(|cause| format!("there is no plan: {cause}"))?, None)
-        }
+    // The plans of one node are small.
+    let budget = if machine.nodes == 1 { &mut Budget::default() } else { budget };
+    let own = match (Finder { machine, class, rank: session.rank, budget }).find() {
+        Ok(candidate) => Ok(Ok(candidate)),
+        Err(NoPlan::Meant(reason)) => Ok(Err(reason)),
+        Err(NoPlan::Trouble(cause)) => Err(cause),
     };
-    let id = id.unwrap_or_else(|| PlanId::of(&file).to_string());
-    Ok(Pick::Plan { file: hex::encode(file), id, is_staged })
+    let told = own
+        .as_ref()
+        .map(|found| found.as_ref().map(|it| it.content.clone()).map_err(String::clone));
+    let told = session.share(told).map_err(Stop::of_class_only)?;
+    match (told.into_iter().collect::<Result<Vec<_>, _>>(), own) {
+        (Err(reason), _) => Ok(Offer::Nccl(reason)),
+        (Ok(all), Ok(Ok(candidate))) if all.iter().all_equal() => Ok(Offer::Plan(candidate.into())),
+        _ => Err(Stop::Class("the ranks have different plans".into())),
+    }
 }
 
-fn prove(
-    machine: &Node,
-    class: &Class,
-    file: &str,
-    id: String,
-    is_staged: bool,
-) -> Result<Candidate, Box<dyn Error>> {
-    let file = hex::decode(file)?;
-    let plan = verify(decode_plan(&file)?)?;
-    let proved = plan.properties();
-    if plan.program.collective != collective(machine, class)? {
-        return Err("it is for another collective".into());
+enum NoPlan {
+    /// This needs no warning.
+    Meant(String),
+    Trouble(String),
+}
+
+fn trouble<E: std::fmt::Display>(what: &str) -> impl Fn(E) -> NoPlan {
+    move |cause| NoPlan::Trouble(format!("{what}: {cause}"))
+}
+
+struct Finder<'a> {
+    machine: &'a Machine,
+    class: &'a Class,
+    rank: Rank,
+    budget: &'a mut Budget,
+}
+
+impl Finder<'_> {
+    fn find(&mut self) -> Result<Candidate, NoPlan> {
+        match self.machine.staged.as_ref().and_then(|job| job.find(self.class, self.machine)) {
+            Some(Staged::Nccl(reason)) => Err(NoPlan::Meant(reason)),
+            Some(Staged::Plan(staged)) => self.staged(&staged),
+            None => self.made_here(),
+        }
     }
-    if !(proved.either_placement && proved.keeps_input && proved.same_sum_order) {
-        return Err("it is not proved for every way of calling it".into());
+
+    fn collective(&self) -> Result<Collective, Box<dyn Error>> {
+        Ok(Collective::new(self.class.kind, self.machine.members.len(), self.class.root)?)
     }
-    let lowered = Lowered::new(&plan);
-    Area::for_job(machine.members.len(), machine.most_blocks).admit(&lowered.needs)?;
-    if !lowered.connections.iter().all(|c| machine.are_peers(c.sender.0, c.receiver.0)) {
-        return Err("it sends between GPUs that have no link or no peer access".into());
+
+    /// The cache's lock lets one rank of a node do the work for all.
+    fn made_here(&mut self) -> Result<Candidate, NoPlan> {
+        let topology = self.machine.topology.clone().map_err(NoPlan::Meant)?;
+        self.budget.plan(topology.gpus()).map_err(NoPlan::Meant)?;
+        let (blocks, size) = (self.machine.most_blocks, self.class.size);
+        let request = self.collective().and_then(|it| Ok(Request::new(topology, it, size)?));
+        let request = request.map_err(trouble("there is no plan"))?;
+        let key = format!("{} {} {blocks}", build_digest(), request.key());
+        let quick = || quick_for_job(&request, blocks).map(|plan| encode_plan(&plan));
+        let file = Cached::new("plans", &[key.as_bytes()]).get_or_make(quick);
+        let file = file.map_err(trouble("there is no plan"))?;
+        let Plan { program, predicted_us, nccl_us, .. } =
+            decode_plan(&file).map_err(trouble(REFUSED))?;
+        let candidate = self.prove(program, PlanId::of(&file).to_string())?;
+        Ok(Candidate { predicted_us: nccl_us.map(|nccl_us| (predicted_us, nccl_us)), ..candidate })
     }
-    Ok(Candidate {
-        id,
-        content: PlanId::of(&file),
-        lowered,
-        loaded: None,
-        averages: averages_in_place(&plan.program),
-        predicted_us: plan
-            .nccl_us
-            .filter(|_| !is_staged)
-            .map(|nccl_us| (plan.predicted_us, nccl_us)),
-    })
+
+    fn staged(&mut self, staged: &StagedPlan) -> Result<Candidate, NoPlan> {
+        let unusable = format!("the staged plan {} cannot be used", staged.name);
+        self.budget.read(staged.bytes()).map_err(NoPlan::Meant)?;
+        let file = staged.read().map_err(trouble(&unusable))?;
+        let mut program = decode_program(&file).map_err(trouble(&unusable))?;
+        let (blocks, new_rank) = (self.machine.most_blocks, &staged.new_rank);
+        let content = digest(&[format!("{} {new_rank:?} {blocks}", staged.name).as_bytes()]);
+        if let Some(legs) = &mut program.legs {
+            drop(file);
+            // Legs are right with any number of lanes.
+            legs.lanes = legs.lanes.min(blocks as u32);
+            if !new_rank.is_sorted() {
+                self.budget.prove(&program).map_err(NoPlan::Meant)?;
+                program = permuted(program, new_rank).map_err(trouble(&unusable))?;
+            }
+            let id = staged.id.clone().unwrap_or_else(|| content.clone());
+            return Ok(Candidate { id, ..self.prove(program, content)? });
+        }
+        self.budget.plan(new_rank.len()).map_err(NoPlan::Meant)?;
+        let plan = decode_plan(&file).map_err(trouble(&unusable))?;
+        let plan = renumbered(plan, new_rank).map_err(trouble(&unusable))?;
+        let plan =
+            refit_for_job(&plan, blocks).map_err(trouble("a staged plan cannot run in a job"))?;
+        let content = PlanId::of(&encode_plan(&plan)).to_string();
+        let id = staged.id.clone().unwrap_or_else(|| content.clone());
+        Ok(Candidate { id, ..self.prove(plan.into_inner().program, content)? })
+    }
+
+    fn prove(&mut self, program: Program, content: String) -> Result<Candidate, NoPlan> {
+        self.budget.prove(&program).map_err(NoPlan::Meant)?;
+        let averages_floats = program.legs.as_ref().map(legs_can_average);
+        let (form, in_one_launch) = self.lower(program).map_err(trouble(REFUSED))?;
+        Ok(Candidate {
+            id: content.clone(),
+            content,
+            stage: Stage::Lowered(form),
+            averages_floats: averages_floats.unwrap_or(in_one_launch),
+            averages_integers: averages_floats.unwrap_or(true),
+            predicted_us: None,
+        })
+    }
+
+    /// Also tells whether a single launch can average in place.
+    fn lower(&self, program: Program) -> Result<(Form<Lowered>, bool), Box<dyn Error>> {
+        let Self { machine, rank, .. } = *self;
+        let program = verify(program)?;
+        let (proved, has_legs) = (program.properties(), program.legs.is_some());
+        if program.collective != self.collective()? {
+            return Err("it is for another collective".into());
+        }
+        // NCCL has no alltoall in place.
+        let is_never_in_place = has_legs && self.class.kind == Kind::Alltoall && !program.in_place;
+        if !((proved.either_placement || is_never_in_place)
+            && proved.keeps_input
+            && proved.same_sum_order)
+        {
+            return Err("it is not proved for every way of calling it".into());
+        }
+        let form = if has_legs {
+            Form::Legs(OwnLegs::new(&program, rank, &machine.domain, &machine.area())?)
+        } else {
+            let lowered = Lowered::new(&program);
+            machine.area().admit(&lowered.needs)?;
+            Form::Whole(lowered)
+        };
+        // Each rank checks its own connections.
+        let connections = form.launches().into_iter().flat_map(|launch| &launch.connections);
+        let ends =
+            connections.flat_map(|it| [(it.sender.0, it.receiver.0), (it.receiver.0, it.sender.0)]);
+        if ends.filter(|&(own, _)| own == rank).any(|(_, peer)| !machine.peers.contains(&peer)) {
+            return Err("it sends between GPUs that have no link or no peer access".into());
+        }
+        Ok((form, !has_legs && averages_in_place(&program)))
+    }
+}
+
+const REFUSED: &str = "a plan was refused";
+
+fn permuted(program: Program, new_rank: &[Rank]) -> Result<Program, Box<dyn Error>> {
+    let program = verify(program)?;
+    let permuted =
+        (program.ranks.len() == new_rank.len()).then(|| permuted_program(&program, new_rank));
+    Ok(permuted.flatten().ok_or("it cannot be put in the order of the communicator's ranks")?)
 }

@@ -4,15 +4,16 @@
 
 use std::error::Error;
 
-use collsynth_model::{Collective, PlanId};
+use collsynth_model::{Collective, Kind};
 use collsynth_runtime::cuda::{Borrowed, Stream, is_done, made};
 use collsynth_runtime::tables::PACK_BYTES;
 use collsynth_runtime::{Cached, ExactData, LINE_BYTES};
 use serde::{Deserialize, Serialize};
 
-use super::machine::{Node, visible};
+use super::machine::Machine;
 use super::memory::Memory;
-use super::ready::Ready;
+use super::node::visible;
+use super::ready::{Launch, Ready, launch};
 use super::session::{Session, Stop};
 use crate::call::{Call, Class};
 use crate::chain::Event;
@@ -23,12 +24,11 @@ const WORTHWHILE_GAIN: f64 = 1.1;
 /// Larger calls are checked and timed at these sizes, at which only bandwidth matters.
 const MOST_CHECKED_BYTES: u64 = 8 << 20;
 const MOST_TIMED_BYTES: u64 = 256 << 20;
+const MOST_TIMED_BYTES_ACROSS_NODES: u64 = 1 << 30;
 /// The two take turns this often, each time with about this much work.
 const HEATS: usize = 3;
 const HEAT_US: f64 = 2_000.0;
 const MOST_CALLS_IN_A_HEAT: f64 = 20.0;
-/// A wait in a racing kernel that takes this long will never end.
-const TIMEOUT_NS: u64 = 30_000_000_000;
 const POISON: u8 = 0xff;
 
 /// Each is the slowest rank's best time for one call.
@@ -47,10 +47,9 @@ impl Times {
     }
 }
 
-pub fn verdicts(machine: &Node, plan: PlanId, class: &Class) -> Cached {
-    let wiring = format!("{:?}", machine.topology.wiring());
+pub fn verdicts(machine: &Machine, plan: &str, class: &Class) -> Cached {
     let key = format!("{} {} {plan} {class:?}", machine.software, machine.has_shared_process());
-    Cached::new("verdicts", &[wiring.as_bytes(), key.as_bytes()])
+    Cached::new("verdicts", &[machine.hardware.as_bytes(), key.as_bytes()])
 }
 
 pub fn recall(session: &mut Session, verdicts: &Cached) -> Result<Option<Times>, Stop> {
@@ -75,13 +74,16 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn new(call: &Call, ranks: usize) -> Self {
+    pub fn new(call: &Call, machine: &Machine) -> Self {
+        let ranks = machine.members.len();
+        let most_timed =
+            if machine.nodes == 1 { MOST_TIMED_BYTES } else { MOST_TIMED_BYTES_ACROSS_NODES };
         let at_most = |bytes: u64| {
             let most = (bytes / call.parts(ranks)).next_multiple_of(PACK_BYTES)
                 + call.part_bytes() % PACK_BYTES;
             Call { count: (call.part_bytes().min(most) / call.element_bytes()) as usize, ..*call }
         };
-        Self { checked: at_most(MOST_CHECKED_BYTES), timed: at_most(MOST_TIMED_BYTES) }
+        Self { checked: at_most(MOST_CHECKED_BYTES), timed: at_most(most_timed) }
     }
 }
 
@@ -89,7 +91,7 @@ impl Trial {
 pub fn run(
     session: &mut Session,
     memory: &Memory,
-    machine: &Node,
+    machine: &Machine,
     plan: &Ready,
     trial: &Trial,
     is_timed: bool,
@@ -114,7 +116,7 @@ pub fn run(
 fn borrow<'a>(
     stream: &'a Stream,
     bytes: u64,
-    machine: &Node,
+    machine: &Machine,
 ) -> Result<Borrowed<'a>, collsynth_runtime::Error> {
     let gpu = stream.gpu;
     if bytes > gpu.free_bytes()? / 2 {
@@ -159,6 +161,8 @@ impl Race<'_, '_> {
             output: call.output + output_start as u64 * part_bytes,
             ..call
         };
+        // NCCL has no alltoall in place, and neither have legs.
+        let runs_in_place = class.kind != Kind::Alltoall || self.plan.legs().is_none();
         let (stream, whole) = (&self.memory.stream, call.size(self.ranks) as usize);
         let mut result = |runner, placed: Call| {
             // SAFETY: each of the two buffers holds `whole` bytes, in which every placement fits.
@@ -176,9 +180,10 @@ impl Race<'_, '_> {
             self.session.confirm(read).map(|()| output)
         };
         let expected = result(Runner::Nccl, call)?;
-        let is_right = [result(Runner::Plan, call)?, result(Runner::Plan, in_place)?]
-            .iter()
-            .all(|found| *found == expected);
+        let mut is_right = result(Runner::Plan, call)? == expected;
+        if runs_in_place {
+            is_right &= result(Runner::Plan, in_place)? == expected;
+        }
         self.session.confirm(if is_right {
             Ok(())
         } else {
@@ -229,8 +234,10 @@ impl Race<'_, '_> {
     }
 
     fn queue(&self, runner: Runner, call: &Call) -> Result<(), Box<dyn Error>> {
-        let words = self.session.comm.abort_words.get().filter(|_| !self.session.comm.is_stopped());
-        let words = words.ok_or("the communicator was ended")?;
+        let (comm, Self { memory, plan, .. }) = (self.session.comm, self);
+        if comm.is_stopped() {
+            return Err("the communicator was ended".into());
+        }
         // SAFETY: the call is on our own buffers and stream.
         match runner {
             Runner::Nccl => match unsafe { call.on_nccl() } {
@@ -239,16 +246,9 @@ impl Race<'_, '_> {
                     Err(format!("NCCL answered a call of the race with error {status}").into())
                 }
             },
-            Runner::Plan => {
-                let mut work = self.plan.work(self.memory, call, self.session.rank);
-                (work.launch.abort, work.launch.timeout_ns) = (words.of_race(), TIMEOUT_NS);
-                // The job's launches pay for the chain too.
-                unsafe {
-                    self.memory.chain.wait(call.stream)?;
-                    self.plan.queue(self.memory, &work, call.stream)?;
-                    Ok(self.memory.chain.record_outside_capture(call.stream)?)
-                }
-            }
+            Runner::Plan => unsafe {
+                launch(&[Launch { comm, memory, plan, call, is_racing: true }])
+            },
         }
     }
 

@@ -58,8 +58,9 @@ impl<'a> Session<'a> {
         let message =
             serde_json::to_vec(&own.map_err(|cause| cause.to_string())).or(Err(Stop::Missed))?;
         let start = Instant::now();
-        let gives_up = || self.comm.is_stopped() || start.elapsed() > patience;
-        let messages = self.meeting.round(self.call, &message, gives_up).ok_or(Stop::Missed)?;
+        let (is_late, is_stopped) = (|| start.elapsed() > patience, || self.comm.is_stopped());
+        let messages =
+            self.meeting.round(self.call, &message, is_late, is_stopped).ok_or(Stop::Missed)?;
         let read = |message: &Vec<u8>| {
             serde_json::from_slice(message)
                 .unwrap_or_else(|_| Err("the ranks run different releases of collsynth".into()))
@@ -101,6 +102,11 @@ impl<'a> Session<'a> {
         let thread = thread.spawn(work).or(Err(Stop::Missed))?;
         self.wait(|| thread.is_finished())?;
         thread.join().or(Err(Stop::Missed))
+    }
+
+    /// The same for all ranks of one node, and for no others.
+    pub fn node(&self) -> u64 {
+        self.meeting.node
     }
 
     pub fn presence(&self) -> Presence {

@@ -1,15 +1,16 @@
 //! The plans that a server has staged for this job, in `COLLSYNTH_JOB_DIR`.
 
+use std::collections::HashMap;
 use std::fs;
+use std::hash::Hash;
 use std::path::PathBuf;
 
-use collsynth_model::{Kind, Plan, PlanId, Rank};
-use collsynth_proto::decode_plan;
-use collsynth_renumber::renumbered;
+use collsynth_model::{Kind, PlanId, Rank};
 use collsynth_runtime::digest;
-use collsynth_verify::Verified;
+use itertools::Itertools;
 use serde::Deserialize;
 
+use super::machine::Machine;
 use crate::call::Class;
 use crate::process;
 
@@ -58,9 +59,32 @@ struct Fallback {
 }
 
 pub enum Staged {
-    /// In the communicator's rank order, with the server's id for it.
-    Plan(Box<Verified<Plan>>, Option<String>),
+    Plan(StagedPlan),
     Nccl(String),
+}
+
+pub struct StagedPlan {
+    pub name: String,
+    path: PathBuf,
+    /// The server's.
+    pub id: Option<String>,
+    /// For each of the plan's ranks, that of the communicator.
+    pub new_rank: Vec<Rank>,
+}
+
+impl StagedPlan {
+    pub fn bytes(&self) -> u64 {
+        fs::metadata(&self.path).map_or(0, |file| file.len())
+    }
+
+    pub fn read(&self) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+        let id: PlanId = self.name.strip_suffix(".plan").unwrap_or_default().parse()?;
+        let file = fs::read(&self.path)?;
+        if PlanId::of(&file) != id {
+            return Err("it has changed since it was staged".into());
+        }
+        Ok(file)
+    }
 }
 
 impl StagedJob {
@@ -79,17 +103,12 @@ impl StagedJob {
         Ok(Some(Self { folder, index, digest: digest(&[&text]) }))
     }
 
-    /// What the job says about a class, on a communicator whose ranks have these GPUs and whose
-    /// processes have these ranks in the job.
-    pub fn find(
-        &self,
-        class: &Class,
-        gpus: &[usize],
-        job_ranks: Option<&[usize]>,
-    ) -> Result<Option<Staged>, String> {
-        let groups = self.index.groups.iter();
+    /// What the job says about a class on this communicator.
+    pub fn find(&self, class: &Class, machine: &Machine) -> Option<Staged> {
+        let groups =
+            self.index.groups.iter().filter(|group| group.ranks.len() == machine.members.len());
         let mut matches: Vec<_> =
-            groups.filter_map(|group| Some((self.fit(group, gpus, job_ranks)?, group))).collect();
+            groups.filter_map(|group| Some((self.fit(group, machine)?, group))).collect();
         matches.sort_by_key(|((doubt, _), _)| *doubt);
         let least_doubt = matches.first().map(|((doubt, _), _)| *doubt);
         let matches = matches.iter().filter(|((doubt, _), _)| Some(*doubt) == least_doubt);
@@ -105,53 +124,49 @@ impl StagedJob {
         let best = bindings
             .filter(serves)
             .min_by_key(|(b, _)| (b.max_size < class.size, b.file.is_none(), b.in_place));
-        let Some((binding, new_rank)) = best else { return Ok(None) };
+        let (binding, new_rank) = best?;
         let Some(name) = &binding.file else {
             let why =
                 binding.fallback.as_ref().map_or("it has no plan", |fallback| &fallback.message);
-            return Ok(Some(Staged::Nccl(format!("the staged job says so: {why}"))));
+            return Some(Staged::Nccl(format!("the staged job says so: {why}")));
         };
-        let plan = self
-            .plan(name, new_rank)
-            .map_err(|cause| format!("the staged plan {name} cannot be used: {cause}"))?;
-        Ok(Some(Staged::Plan(plan.into(), binding.plan_id.clone())))
+        let (path, id, new_rank) =
+            (self.folder.join(name), binding.plan_id.clone(), new_rank.clone());
+        Some(Staged::Plan(StagedPlan { name: name.clone(), path, id, new_rank }))
     }
 
     /// If the group is this communicator: how doubtful that is, and each of its ranks' new number.
     /// The GPUs set the order wherever they can, since the plan was made for their wiring.
-    fn fit(
-        &self,
-        group: &Group,
-        gpus: &[usize],
-        job_ranks: Option<&[usize]>,
-    ) -> Option<(u8, Vec<Rank>)> {
-        let places = group
-            .ranks
-            .iter()
-            .map(|&rank| self.index.ranks.get(rank))
-            .collect::<Option<Vec<_>>>()?;
-        let node = &places.first()?.node;
-        let order = |theirs: &[usize], ours: &[usize]| {
-            let order = theirs.iter().map(|wanted| ours.iter().position(|own| own == wanted));
-            order.collect::<Option<Vec<_>>>().filter(|order| order.len() == ours.len())
-        };
-        let by_gpu = order(&Vec::from_iter(places.iter().map(|place| place.gpu)), gpus);
-        let by_rank = job_ranks.and_then(|ranks| order(&group.ranks, ranks));
-        let doubt = if by_rank.is_some() { 0 } else { 1 + u8::from(*node != process::host()) };
-        Some((doubt, by_gpu.or(by_rank)?))
-            .filter(|_| places.iter().all(|place| place.node == *node))
-    }
-
-    fn plan(
-        &self,
-        name: &str,
-        new_rank: &[Rank],
-    ) -> Result<Verified<Plan>, Box<dyn std::error::Error>> {
-        let id: PlanId = name.strip_suffix(".plan").unwrap_or_default().parse()?;
-        let file = fs::read(self.folder.join(name))?;
-        if PlanId::of(&file) != id {
-            return Err("it has changed since it was staged".into());
+    fn fit(&self, group: &Group, machine: &Machine) -> Option<(u8, Vec<Rank>)> {
+        let places = group.ranks.iter().map(|&rank| self.index.ranks.get(rank));
+        let places = places.collect::<Option<Vec<_>>>()?;
+        let is_one_node = places.iter().map(|place| &place.node).all_equal();
+        if is_one_node != (machine.nodes == 1) {
+            return None;
         }
-        Ok(renumbered(decode_plan(&file)?, new_rank)?)
+        let ours = machine.members.iter().zip(&machine.gpu_numbers);
+        let by_place = order(
+            places.iter().map(|place| (without_domain(&place.node), place.gpu)),
+            ours.map(|(member, &gpu)| (without_domain(&member.host), gpu)),
+        );
+        // A container may have another name than its node.
+        let by_gpu =
+            order(places.iter().map(|place| place.gpu), machine.gpu_numbers.iter().copied());
+        let by_rank = machine.job_ranks().and_then(|ours| order(&group.ranks, &ours));
+        let doubt = if by_rank.is_some() { 0 } else { 1 + u8::from(by_place.is_none()) };
+        Some((doubt, by_place.or(by_gpu.filter(|_| is_one_node)).or(by_rank)?))
     }
+}
+
+fn without_domain(host: &str) -> &str {
+    host.split('.').next().unwrap_or(host)
+}
+
+/// The place of each of theirs among ours, which are as many. `None` unless each has one of its own.
+fn order<T: Hash + Eq>(
+    theirs: impl IntoIterator<Item = T>,
+    ours: impl IntoIterator<Item = T>,
+) -> Option<Vec<Rank>> {
+    let mut places: HashMap<T, Rank> = ours.into_iter().zip(0..).collect();
+    theirs.into_iter().map(|wanted| places.remove(&wanted)).collect()
 }

@@ -7,13 +7,18 @@ use collsynth_runtime::cuda::Handle;
 use super::export;
 use crate::comm::{self, Ending};
 use crate::group;
-use crate::real::Status;
+use crate::real::{SUCCESS, Status};
 use crate::roll_call::{Config, RollCall, UniqueId};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORTS: c_int = 1;
 
 export! {
+    fn ncclGetUniqueId(id: *mut UniqueId) |real| {
+        let status = real();
+        id.as_mut().filter(|_| status == SUCCESS).into_iter().for_each(UniqueId::add_hub);
+        status
+    };
     fn ncclCommInitRank(new: *mut Handle, ranks: c_int, id: UniqueId, rank: c_int) |real| {
         create([RollCall::for_id(new, Some(&id), rank, std::ptr::null())], real)
     };
@@ -64,6 +69,15 @@ export! {
             comm.lock().bar("the job has registered a window with NCCL".into());
         }
     });
+
+    fn ncclCommGetAsyncError(handle: Handle, error: *mut Status) |real| {
+        let status = real();
+        // Without plans, the network would have failed on the job's own communicator.
+        if let Some(error) = error.as_mut().filter(|error| status == SUCCESS && **error == SUCCESS) {
+            *error = comm::find(handle).and_then(|comm| comm.wires.error()).unwrap_or(SUCCESS);
+        }
+        status
+    };
 
     fn ncclCommFinalize(handle: Handle) |real| end(handle, Ending::Finalize, real);
     fn ncclCommDestroy(handle: Handle) |real| end(handle, Ending::Destroy, real);

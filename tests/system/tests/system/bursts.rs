@@ -7,7 +7,7 @@ use collsynth_model::{Collective, Kind, Plan, Protocol, Request, Runtime, Topolo
 use collsynth_proto::{decode_plan, encode_plan};
 use collsynth_renumber::renumbered;
 use collsynth_simulate::Costs;
-use collsynth_synthesize::{METHODS, plan_schedule, quick, quick_for_job, without_bursts};
+use collsynth_synthesize::{METHODS, as_plain, plan_schedule, quick, quick_for_job};
 use collsynth_target::{reprice, target_of};
 use collsynth_verify::{longest_chain, verify};
 use fastrand::Rng;
@@ -130,7 +130,7 @@ fn a_plan_of_bursts_is_stored_renumbered_and_exported() {
         let for_msccl = Request { runtime: Runtime::Msccl, ..plan.request.clone() };
         assert!(reprice(Plan { request: for_msccl, ..Plan::clone(&plan) }).is_err());
         for runtime in [None].into_iter().chain(Runtime::XML.map(Some)) {
-            let plain = verify(without_bursts(&plan, runtime).unwrap()).unwrap();
+            let plain = verify(as_plain(&plan, runtime).unwrap()).unwrap();
             export(&plain, &ExportOptions { runtime, ..ExportOptions::default() }).unwrap();
             assert!(runtime.is_none() || plain.program.divides(plan.request.size));
         }

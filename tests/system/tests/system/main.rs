@@ -7,6 +7,7 @@ mod dependencies;
 mod exact;
 mod faults;
 mod job;
+mod legs;
 mod msccl;
 #[path = "../../../needs.rs"]
 mod needs;

@@ -54,7 +54,7 @@ fn so_do_the_plans_of_every_method_and_of_a_sketch() {
 fn a_program_that_would_not_run_is_refused_or_replaced() {
     let request = for_azure("full:3", Kind::Allreduce, 1 << 16);
     let ring = Request { runtime: Runtime::Agent, method: Some("ring".into()), ..request.clone() };
-    let thirds = collsynth_synthesize::without_bursts(&quick(&ring).unwrap(), None).unwrap();
+    let thirds = collsynth_synthesize::as_plain(&quick(&ring).unwrap(), None).unwrap();
     let submitted = adopt(&request, thirds.program.clone(), "submitted");
     assert!(matches!(submitted, Err(TargetError::Indivisible { .. })));
 

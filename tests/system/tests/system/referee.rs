@@ -5,7 +5,7 @@ use std::process::Command;
 
 use collsynth_formats::msccl_xml::{ExportOptions, export};
 use collsynth_model::{Collective, Kind, Request, Topology};
-use collsynth_synthesize::{quick, without_bursts};
+use collsynth_synthesize::{as_plain, quick};
 use collsynth_target::bound::bandwidth_bound;
 use collsynth_verify::verify;
 use itertools::iproduct;
@@ -15,7 +15,7 @@ use crate::{GIB, cluster, path_from, request};
 
 fn verdict(referee: &Path, request: &Request, fabric: &str) -> Value {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let plain = verify(without_bursts(&quick(request).unwrap(), None).unwrap()).unwrap();
+    let plain = verify(as_plain(&quick(request).unwrap(), None).unwrap()).unwrap();
     let exported = export(&plain, &ExportOptions::default()).unwrap();
     std::fs::write(&file, exported.xml).unwrap();
     let root = request.collective.root().to_string();

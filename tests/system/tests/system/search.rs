@@ -66,7 +66,8 @@ fn no_method_does_much_better_alone() {
         let (request, mut times) = (seeded(seed), Vec::new());
         assert_eq!(runners_up(&request, &mut |plan| times.push(plan.predicted_us)), [""; 0]);
         let least_us = times.into_iter().reduce(f64::min).unwrap();
-        assert!(quick(&request).unwrap().predicted_us <= 1.05 * least_us, "seed {seed}");
+        let (plan, trace) = quick_with_trace(&request).unwrap();
+        assert!(plan.predicted_us <= 1.05 * least_us, "seed {seed}: {least_us} us, but {trace:#?}");
     }
 }
 

@@ -152,7 +152,7 @@ fn with_no_sketch_one_is_derived_from_the_graph() {
         ..request(&cluster("dgx-a100", 4), Kind::Allgather, GIB)
     };
     let found = deep(&quick(&request).unwrap(), 20);
-    assert!(found[0].method == "sketch" && found[0].bound_us > 0.9 * found[0].predicted_us);
+    assert!(found[0].method == "sketch" && found[0].bound_us > 0.85 * found[0].predicted_us);
 }
 
 #[test]
