@@ -2,9 +2,11 @@
 
 use std::time::SystemTime;
 
-use collsynth_model::{Plan, PlanId, RequestKey};
-use collsynth_proto::{decode_plan, v1};
+use collsynth_model::{Plan, PlanId, Program, RequestKey};
+use collsynth_proto::{decode_plan, decode_program, v1};
 use itertools::Itertools;
+use prost::Message;
+use sha2::{Digest, Sha256};
 use sqlx::PgConnection;
 use sqlx::types::chrono::{DateTime, Utc};
 
@@ -17,6 +19,10 @@ const TAKE_LOCK: &str = "select pg_advisory_xact_lock(hashtext('collsynth bans')
 
 pub(crate) fn marks(plan: &Plan) -> Vec<i64> {
     plan.marks().into_iter().map(u64::cast_signed).collect()
+}
+
+pub(crate) fn program_hash(program: &Program) -> [u8; 32] {
+    Sha256::digest(v1::Program::from(program).encode_to_vec()).into()
 }
 
 pub(crate) struct Refusal {
@@ -32,9 +38,7 @@ pub(crate) async fn refusal(
 ) -> Result<Option<Refusal>> {
     let Candidate { key, program_hash, marks, .. } = candidate;
     torch::move_bans(transaction, candidate.torch_key, *key).await?;
-    let grow = "update bans set marks = $3 where (key, program_hash) = ($1, $2) and marks is null";
-    let grow = sqlx::query(grow).bind(key.0).bind(program_hash).bind(marks);
-    let has_grown = grow.execute(&mut *transaction).await?.rows_affected() > 0;
+    let has_grown = grow(transaction, candidate).await?;
     let reason = sqlx::query_scalar(
         "with ban as (
             select * from bans where marks && $3 or (key, program_hash) = ($1, $2)
@@ -47,6 +51,25 @@ pub(crate) async fn refusal(
     );
     let reason = reason.bind(key.0).bind(program_hash).bind(marks).bind(candidate.summary().id);
     Ok(reason.fetch_optional(transaction).await?.map(|reason| Refusal { reason, has_grown }))
+}
+
+/// Gives the candidate's marks to its entry's bans that have none, if they name its program. That may
+/// have had another tile then, as marks allow too.
+async fn grow(transaction: &mut PgConnection, candidate: &Candidate) -> Result<bool> {
+    let unmarked = sqlx::query("select from bans where key = $1 and marks is null limit 1");
+    let unmarked = unmarked.bind(candidate.key.0).fetch_optional(&mut *transaction).await?;
+    let Some(mut program) = unmarked.and_then(|_| decode_program(&candidate.file).ok()) else {
+        return Ok(false);
+    };
+    let tiles = (14..=20).map(|power| 1 << power).chain([program.tile_bytes]);
+    let with_tile = |tile_bytes| {
+        program.tile_bytes = tile_bytes;
+        program_hash(&program)
+    };
+    let grow =
+        "update bans set marks = $3 where key = $1 and program_hash = any($2) and marks is null";
+    let grow = sqlx::query(grow).bind(candidate.key.0).bind(tiles.map(with_tile).collect_vec());
+    Ok(grow.bind(&candidate.marks).execute(transaction).await?.rows_affected() > 0)
 }
 
 impl Store {

@@ -1,11 +1,9 @@
 //! Publishing plans, and reading their files.
 
 use collsynth_model::{Plan, PlanId, RequestKey};
-use collsynth_proto::{encode_plan, v1};
+use collsynth_proto::encode_plan;
 use collsynth_verify::Verified;
 use futures::TryStreamExt;
-use prost::Message;
-use sha2::{Digest, Sha256};
 use sqlx::PgConnection;
 
 use crate::{Error, PlanSummary, Result, Stage, Store, Task, bans, entry};
@@ -30,7 +28,7 @@ pub struct Candidate {
     pub(crate) marks: Vec<i64>,
     engine_version: u32,
     score: i64,
-    file: Vec<u8>,
+    pub(crate) file: Vec<u8>,
 }
 
 impl Candidate {
@@ -53,12 +51,11 @@ impl Candidate {
             use_nccl: plan.use_nccl(),
             file_bytes: file.len() as i64,
         };
-        let program_hash = Sha256::digest(v1::Program::from(&plan.program).encode_to_vec()).into();
         Ok(Self {
             key: plan.request.key(),
             torch_key: plan.request.torch_key(),
             summary,
-            program_hash,
+            program_hash: bans::program_hash(&plan.program),
             marks: bans::marks(plan),
             engine_version,
             score: plan.score.0 as i64,

@@ -3,7 +3,7 @@
 //! Each rank starts with a colour for its routes, and then takes on the colours of those that it
 //! talks to. Copies always get equal marks. Plans that only look alike from every rank do too.
 
-use crate::{Plan, Rank, Schedule, Topology};
+use crate::{Legs, Plan, Rank, Schedule, Topology};
 
 /// How many hops away a rank's colour still shows.
 const REACH: usize = 4;
@@ -49,6 +49,7 @@ impl Plan {
             (rank, block, mix(link, ordered(steps)))
         });
         let blocks: Vec<_> = blocks.collect();
+        self.program.legs.iter().for_each(|legs| add_legs(legs, &mut colours));
         for _ in 0..REACH {
             let old = colours.clone();
             let of = |peers| of_peers(peers, |peer| old[peer]);
@@ -58,6 +59,24 @@ impl Plan {
             }
         }
         unordered(colours)
+    }
+}
+
+/// Adds to each rank's colour what it does in each step of each leg.
+fn add_legs(legs: &Legs, colours: &mut [u64]) {
+    let steps = legs.list.iter().flat_map(|leg| leg.steps.iter().map(move |moves| (leg, moves)));
+    for (number, (leg, moves)) in (0..).zip(steps) {
+        let carrier = u64::from(leg.on_network) + u64::from(leg.collective.is_some());
+        let step = ordered([number, carrier, leg.stream.into(), legs.lanes.into()]);
+        for one in moves {
+            let teams = [one.from, one.to].map(|team| legs.ranks(team));
+            let [senders, receivers] = teams.map(|team| team.len() as u64);
+            let buffers = [one.source.buffer as u64, one.destination.buffer as u64];
+            let work = ordered([step, senders, receivers, one.count.into(), ordered(buffers)]);
+            for (side, team) in (0..).zip(teams) {
+                team.iter().for_each(|&rank| add(&mut colours[rank], mix(work, side)));
+            }
+        }
     }
 }
 

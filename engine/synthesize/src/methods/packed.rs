@@ -23,9 +23,9 @@ const WHOLE_GRAPH_PEERS: usize = 63;
 const WORTH_ANOTHER: f64 = 0.035;
 /// Within this factor of their links' time, a family's thread blocks are enough for them.
 const KEEPS_UP: f64 = 1.1;
-/// Across a network each message costs, and a packing has many. It cannot beat a family whose links
-/// need at most this many times the bound.
-const LIGHT_ENOUGH: f64 = 1.25;
+/// Across a network each message costs, and a packing has many. On more GPUs than the second figure,
+/// it is not tried against a family whose links need at most this many times the bound.
+const LIGHT_ENOUGH: (f64, usize) = (1.25, 15);
 /// Where trees branch, the time to prove an allreduce grows with its transfers times their depth.
 /// Beyond this product, only some GPUs get trees.
 const MOST_TREE_WORK: u32 = 1 << 23;
@@ -60,8 +60,9 @@ impl Method for Packed {
             let collective = pricing.request.collective.clone();
             return search.add(self, [Schedule { collective, chunks: 1, transfers: Vec::new() }]);
         }
-        let is_light = |known: &Candidate| known.link_us <= LIGHT_ENOUGH * pricing.limit.link_us;
-        if pricing.has_legs() && search.candidates().iter().any(is_light) {
+        let is_light = |known: &Candidate| known.link_us <= LIGHT_ENOUGH.0 * pricing.limit.link_us;
+        let is_large = pricing.request.topology.gpus() > LIGHT_ENOUGH.1;
+        if pricing.has_legs() && is_large && search.candidates().iter().any(is_light) {
             return;
         }
         // Beside a family at the bound, a packing can win only by fewer hops, and the first has the

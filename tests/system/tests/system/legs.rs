@@ -7,7 +7,7 @@ use collsynth_model::{
     Buffer, Kind, Leg, Memory, Plan, Program, Rank, Request, Slot, Topology, Wiring,
 };
 use collsynth_proto::{decode_plan, decode_program, encode_plan};
-use collsynth_renumber::permuted_program;
+use collsynth_renumber::{permuted_program, renumbered};
 use collsynth_synthesize::{quick, quick_for_job};
 use collsynth_topology::{Options, named_with};
 use collsynth_verify::{Fault, Verified, verify};
@@ -148,6 +148,15 @@ fn the_network_is_crossed_in_the_way_that_is_priced_better() {
         best.method.clone()
     });
     assert_eq!(winners, ["rail-collectives", "rails"]);
+}
+
+#[test]
+fn a_ban_tells_legs_apart_in_any_numbering() {
+    let plan = by_method(&h100s(&[2; 3]), Kind::Allgather, 1 << 16, "rail-collectives");
+    let other = by_method(&h100s(&[2; 3]), Kind::Allgather, 1 << 16, "rails");
+    let with_other_legs = Program { legs: other.program.legs.clone(), ..plan.program.clone() };
+    assert_ne!(Plan { program: with_other_legs, ..Plan::clone(&plan) }.marks(), plan.marks());
+    assert_eq!(renumbered(Plan::clone(&plan), &[3, 5, 0, 1, 4, 2]).unwrap().marks(), plan.marks());
 }
 
 fn mutate(program: &mut Program, rng: &mut Rng) {

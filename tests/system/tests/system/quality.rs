@@ -17,10 +17,14 @@ fn plan(topology: &Topology, kind: Kind, size: u64) -> Plan {
     plan
 }
 
-/// Across a network fewer groups can be worth more than the lightest load, so this asks for trees.
+/// Across a network fewer messages can be worth more than the lightest load, so there this asks for
+/// the trees, and for a runtime that does not send them in groups.
 fn allgather_on_trees(topology: &Topology) -> Plan {
-    let method = (topology.domains() > 1).then(|| "trees".into());
-    quick(&Request { method, ..request(topology, Kind::Allgather, GIB) }).unwrap().into_inner()
+    let mut request = request(topology, Kind::Allgather, GIB);
+    if topology.domains() > 1 {
+        (request.runtime, request.method) = (Runtime::Msccl, Some("trees".into()));
+    }
+    quick(&request).unwrap().into_inner()
 }
 
 #[test]

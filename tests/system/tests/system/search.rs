@@ -64,10 +64,16 @@ fn the_numbering_of_the_gpus_does_not_matter() {
 fn no_method_does_much_better_alone() {
     for seed in 0..30 {
         let (request, mut times) = (seeded(seed), Vec::new());
-        assert_eq!(runners_up(&request, &mut |plan| times.push(plan.predicted_us)), [""; 0]);
-        let least_us = times.into_iter().reduce(f64::min).unwrap();
+        assert_eq!(
+            runners_up(&request, &mut |plan| times.push((plan.predicted_us, plan.method.clone()))),
+            [""; 0]
+        );
+        let (least_us, method) = times.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
         let (plan, trace) = quick_with_trace(&request).unwrap();
-        assert!(plan.predicted_us <= 1.05 * least_us, "seed {seed}: {least_us} us, but {trace:#?}");
+        assert!(
+            plan.predicted_us <= 1.05 * least_us,
+            "seed {seed}: {least_us} us by {method}, but {trace:#?}"
+        );
     }
 }
 
