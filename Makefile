@@ -61,13 +61,14 @@ bench: build venv
 	cargo build --release --locked --workspace --examples
 	ln -sf $(CURDIR)/target/release/libcollsynth_native.so $(NATIVE)
 	python3 bench/quality.py gains
-	python3 bench/quality.py jobs
+	python3 bench/quality.py irregular
 	python3 bench/quality.py scale
 	python3 bench/quality.py mixed
 	python3 bench/search.py
 	python3 bench/small_calls.py $(CORPUS)
 	target/release/collsynth plan allreduce -t dgx1-v100 --gpus 0,1,2,3,4 -s 1K..1G --plot docs/plots/five-gpus.svg
 	python3 bench/library.py
+	python3 bench/start_up.py
 	@$(PIP_INSTALL) -r scripts/requirements.txt
 	$(VENV)/bin/python bench/machine_code.py
 	python3 bench/profiler.py

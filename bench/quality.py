@@ -3,15 +3,16 @@
 import argparse
 import json
 import os
+import random
 import sys
 import tempfile
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from process import COLLSYNTH, REPOSITORY, header, measure, row
 
 PLANS = REPOSITORY / "target/release/examples/plans"
-JOBS = REPOSITORY / "target/release/examples/jobs"
 KINDS = "allgather", "reduce-scatter", "allreduce", "alltoall"
 MACHINES = [
     ("dgx1", 1),
@@ -32,7 +33,8 @@ ONE_NODE = [
     "dgx-h100",
     "dgx-b200",
 ]
-GAIN_CASES = [(kind, size) for kind in ("allgather", "allreduce") for size in ("64K", "16M", "1G")]
+GAIN_CASES = [(kind, size) for kind in KINDS[:3] for size in ("64K", "16M", "1G")]
+MISSING_GPUS = 1, 1, 2, 2, 3, 4
 
 
 def run(*words: str | Path) -> Any:
@@ -104,14 +106,14 @@ def gain(plan: Any) -> str:
 
 
 def gains() -> None:
-    """NCCL's predicted time over the plan's."""
+    """NCCL's predicted time over that of the plan that a job runs."""
     os.chdir(REPOSITORY)
     header("Topology", *(f"{kind} {size}" for kind, size in GAIN_CASES))
     for topology in (
         *ONE_NODE,
         *(f"gb200 --nodes {nodes}" for nodes in (18, 36)),
         *(f"dgx-a100 --nodes {nodes}" for nodes in (2, 8, 32)),
-        *(f"dgx-h100 --nodes {nodes}" for nodes in (2, 32)),
+        *(f"dgx-h100 --nodes {nodes}" for nodes in (2, 8, 32)),
         "dgx-h100 --nodes 32 --fabric efa",
     ):
         words = "-t", *topology.split(), "--budget=0s"
@@ -119,19 +121,33 @@ def gains() -> None:
         row(f"`{topology}`", *map(gain, plans))
 
 
-def jobs() -> None:
-    """The same for the plans that a job makes for itself, and the most CPU time that one takes."""
-    os.chdir(REPOSITORY)
-    cases = [*GAIN_CASES, ("alltoall", "1G")]
-    header("Topology", *(f"{kind} {size}" for kind, size in cases), "Slowest to plan")
-    for topology in ONE_NODE:
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "topology.json")
-            run("topology", "-t", *topology.split(), "-o", file)
-            lines = "".join(f"{kind} {file} {size}\n" for kind, size in cases)
-            plans = list(map(json.loads, (measure(JOBS, stdin=lines).output or "").splitlines()))
-        slowest_ms = 1000 * max(plan["cpu_s"] for plan in plans)
-        row(f"`{topology}`", *map(gain, plans), f"{slowest_ms:.0f} ms")
+def share_and_cpu(kind: str, *flags: str) -> tuple[float, float]:
+    words = "plan", kind, "-t", "dgx-h100", *flags, "-s1G", "--budget=0s"
+    cost = min((measure(COLLSYNTH, "--json", *words) for _ in range(2)), key=lambda it: it.cpu_s)
+    plan = json.loads(cost.output or "")
+    return plan["bound_us"] / plan["predicted_us"], cost.cpu_s
+
+
+def irregular() -> None:
+    """The whole cluster's share of the bound, and the least and the mean with GPUs missing at random."""
+    header("DGX H100 nodes", *KINDS[:3], "Most CPU, over the whole cluster's")
+    for nodes in (2, 4, 8, 16, 32, 64, 128):
+        draws = []
+        for seed, missing in enumerate(MISSING_GPUS if nodes > 2 else []):
+            gone = random.Random(seed).sample(range(8 * nodes), missing)
+            kept = ((gpu for gpu in range(8) if 8 * node + gpu not in gone) for node in range(nodes))
+            draws.append("/".join(",".join(map(str, gpus)) for gpus in kept))
+        cells, ratios = [], []
+        for kind in KINDS[:3]:
+            whole, whole_s = share_and_cpu(kind, f"--nodes={nodes}")
+            found = [share_and_cpu(kind, f"--nodes={nodes}", "--gpus", gpus) for gpus in draws]
+            shares = [share for share, _ in found]
+            ratios += [cpu_s / whole_s for _, cpu_s in found]
+            lacking = f"; {min(shares):.1%}, {mean(shares):.1%}" if shares else ""
+            cells.append(f"{whole:.1%}{lacking}")
+        row(nodes, *cells, f"{max(ratios):.1f}" if ratios else "")
+    share, cpu_s = share_and_cpu("alltoall", "--nodes=256")
+    print(f"\nAn alltoall on 256 nodes: {share:.1%} of the bound, in {cpu_s:.1f} s.")
 
 
 def sketches(folder: Path) -> None:
@@ -155,7 +171,7 @@ def main() -> None:
     tables.add_parser("scale")
     tables.add_parser("mixed")
     tables.add_parser("gains")
-    tables.add_parser("jobs")
+    tables.add_parser("irregular")
     tables.add_parser("sketches").add_argument("folder", type=Path)
     arguments = vars(parser.parse_args())
     globals()[arguments.pop("table")](**arguments)

@@ -49,7 +49,7 @@ fn the_limits_of_the_bound_and_of_the_library_are_said_where_they_apply() {
     for (arguments, words, applies) in [
         ("allreduce -t dgx-h100", "summing in the NVSwitches", true),
         ("allreduce -t dgx-a100", "summing in the NVSwitches", false),
-        ("allgather -t gb200 --nodes 2", "needs NCCL 2.29.2", true),
+        ("allgather -t gb200 --nodes 2", "needs NCCL 2.29.7", true),
         ("allgather -t gb200", "needs NCCL", false),
     ] {
         assert_eq!(said(&format!("{arguments} -s 1G")).contains(words), applies, "{arguments}");

@@ -7,6 +7,7 @@ import pytest
 
 SERIAL = {"CUDA_DEVICE_MAX_CONNECTIONS": 1}
 RACK = {"STAND_IN_CLUSTER": 1, "STAND_IN_CLIQUE": 1}
+OLD_NCCL = {"STAND_IN_NCCL_VERSION": 22809}
 SLOW = 200_000
 
 
@@ -41,10 +42,12 @@ def test_every_type_and_operator_is_right(job):
     assert is_all_on_plans(job("every_type_and_operator()", "aabb"))
 
 
-@pytest.mark.parametrize("variables", [{}, SERIAL], ids=["overlapping", "serial"])
+@pytest.mark.parametrize(
+    ("layout", "variables"), [("aabb", {}), ("aabb", SERIAL), ("aaabb", OLD_NCCL)], ids=str
+)
 @pytest.mark.parametrize("kind", ["AllGather", "ReduceScatter", "AllReduce"])
-def test_a_large_call_is_right(job, kind, variables):
-    assert is_all_on_plans(job(f"sums_of_several_tiles({kind!r}, 200)", "aabb", **variables))
+def test_a_large_call_is_right(job, kind, layout, variables):
+    assert is_all_on_plans(job(f"sums_of_several_tiles({kind!r}, 200)", layout, **variables))
 
 
 @pytest.mark.parametrize("variables", [{}, SERIAL], ids=["overlapping", "serial"])
@@ -115,6 +118,23 @@ def test_a_child_without_that_node_runs_plans(job):
     assert job("children([0, 0, 0, 1, 1])", "aabcc", flags).count("on_plan") == 3
 
 
+def test_gpus_with_little_free_memory_take_nccl(job):
+    outcome = job("sums()", "aabb", STAND_IN_MEMORY_MIB={"a": 81920, "b": 1024})
+    [warning] = outcome.warnings
+    assert outcome.count("on_plan") == 0 and "under 1 GiB free" in warning
+
+
+def test_a_rank_that_is_late_for_a_race_only_puts_it_off(job):
+    outcome = job("late_rank(23, is_new_size=True)", "aabb")
+    assert (outcome.count("on_nccl"), outcome.count("on_plan")) == (4, 12)
+    assert not outcome.warnings
+
+
+def test_a_finalized_communicator_can_be_destroyed(job):
+    program = "comm = world(); sums(comm); nccl.CommFinalize(comm); nccl.CommDestroy(comm)"
+    assert is_all_on_plans(job(program, "aab"))
+
+
 def test_a_job_whose_children_share_resources_takes_nccl(job):
     outcome = job("sums()", "aabb", NCCL_COMM_SPLIT_SHARE_RESOURCES=1)
     [warning] = outcome.warnings
@@ -128,7 +148,7 @@ def plan_ids(outcome):
 def test_a_rack_is_one_domain_where_nccl_can_map_it(job):
     network = job("every_collective([1021])", "aabb")
     rack = job("every_collective([1021])", "aabb", **RACK)
-    old = job("every_collective([1021])", "aabb", **RACK, STAND_IN_NCCL_VERSION=22809)
+    old = job("every_collective([1021])", "aabb", **RACK, **OLD_NCCL)
     assert all(map(is_all_on_plans, [network, rack, old]))
     assert plan_ids(old) == plan_ids(network)
     assert plan_ids(rack).isdisjoint(plan_ids(network))

@@ -18,7 +18,7 @@ void complain(const std::string& message);
 constexpr int FAULT_STATUS = 70;
 [[noreturn]] void fail(const std::string& message);
 
-// Whether launches, events and NCCL's calls do nothing: STAND_IN_INSTANT.
+// Whether launches, events, queued copies and NCCL's calls do nothing: STAND_IN_INSTANT.
 extern std::atomic<bool> instant;
 
 int gpu_of_device(int device);

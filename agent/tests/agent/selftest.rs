@@ -18,10 +18,10 @@ fn failures(result: &Value) -> Vec<&str> {
 
 #[test]
 fn on_several_gpus_the_library_is_checked_and_raced() {
-    let result = library_checks(&[("CUDA_VISIBLE_DEVICES", "4,1,6")], 0);
+    let result = library_checks(&[("CUDA_VISIBLE_DEVICES", "4,1,6,0,7")], 0);
     let checks = result["checks"].as_array().unwrap();
-    assert_eq!(checks.len(), 10);
-    assert!(checks.iter().all(|check| check["ranks"] == 3 && check["runs"] != 0), "{result}");
+    assert_eq!(checks.len(), 11);
+    assert!(checks.iter().all(|check| check["ranks"] == 5 && check["runs"] != 0), "{result}");
     let races = result["library"]["races"].as_array().unwrap();
     assert_eq!(races.len(), 6);
     assert!(races.iter().any(|race| race["times"]["nccl_us"].as_f64() > Some(0.0)), "{result}");
@@ -31,8 +31,9 @@ fn on_several_gpus_the_library_is_checked_and_raced() {
 fn on_one_gpu_two_ranks_share_it_and_nothing_is_timed() {
     let result = library_checks(&[("CUDA_VISIBLE_DEVICES", "2"), ("STAND_IN_ONE_HOST", "1")], 0);
     let checks = result["checks"].as_array().unwrap();
-    assert_eq!(checks.len(), 9);
-    assert!(checks.iter().all(|check| check["ranks"] == 2 && check["gpus"] == 1), "{result}");
+    assert_eq!(checks.len(), 10);
+    assert!(checks.iter().all(|check| check["gpus"] == 1), "{result}");
+    assert!(checks[0]["ranks"] == 2 && checks[9]["ranks"] == 4, "{result}");
     assert_eq!(result["library"]["races"], Value::Array(Vec::new()));
 }
 

@@ -57,7 +57,7 @@ fn remarks(plan: &Plan) -> Vec<String> {
     });
     let has_racks = *runtime == Runtime::Agent && topology.domains() < topology.nodes();
     let in_jobs = has_racks.then(|| {
-        "In a job, NVLink between nodes needs NCCL 2.29.2 or later, whose windows map the memory.".into()
+        "In a job, NVLink between nodes needs NCCL 2.29.7 or later, whose windows map the memory.".into()
     });
     [verdict, certainty, in_switches, in_jobs].into_iter().flatten().collect()
 }

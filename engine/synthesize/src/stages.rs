@@ -18,6 +18,8 @@ use crate::search::{Effort, Ending, Found, Search, Trace};
 
 /// A plan within this factor of its bound is not searched further.
 const FINISHED: f64 = 1.01;
+/// The same for one that is only compiled again, to be exported.
+const NEAR_ENOUGH: f64 = 1.2;
 
 /// Refuses what none of `methods` will take, without searching.
 pub fn check(methods: &[&dyn Method], request: &Request) -> Result<(), SynthesisError> {
@@ -174,11 +176,18 @@ pub fn as_plain(plan: &Plan, runtime: Option<Runtime>) -> Result<Plan, Synthesis
         let search = Search::new(Pricing::new(&request, target), Effort::QUICK);
         Some(compile_given(search, plan.schedule.clone()?, &plan.method))
     });
-    let planned = plain_targets(runtime).map(|(runtime, target)| {
+    let planned = plain_targets(runtime).collect_vec().into_iter().map(|(runtime, target)| {
         Ok(first_plan(&request_for(runtime), target, Effort::QUICK)?.0.into_inner())
     });
     let fits = |it: &Result<_, _>| !matches!(it, Err(SynthesisError::BeyondLimits(..)));
-    compiled.chain(planned).find_or_last(fits).expect("there is a target")
+    let first = compiled.chain(planned.clone()).find_or_last(fits).expect("there is a target")?;
+    // A schedule that was picked for its few groups may load the links badly.
+    let is_picked = plan.program.legs.is_some()
+        && (&plan.request.method, &plan.request.sketch) == (&None, &None)
+        && METHODS.iter().any(|method| method.name() == plan.method);
+    let is_worth_another = is_picked && first.predicted_us > NEAR_ENOUGH * first.bound_us;
+    let other = is_worth_another.then(|| planned.flatten().next()).flatten();
+    Ok(other.filter(|other| other.score < first.score).unwrap_or(first))
 }
 
 pub(crate) fn compile_given(

@@ -183,6 +183,9 @@ impl Comm {
         if ending != Ending::Abort {
             poll(|| state.memory().is_none_or(|memory| memory.chain.is_idle()).then_some(()));
         }
+        if ending == Ending::Finalize {
+            self.wires.finalize();
+        }
         if matches!(ending, Ending::Finalize | Ending::Revoke) {
             return state.bar("the communicator was ended".into());
         }

@@ -1,5 +1,5 @@
-//! How ranks talk, without the GPUs or NCCL: on one node through a file in shared memory, and on
-//! several through the hub.
+//! How ranks talk, without the GPUs or NCCL: through a file in their node's shared memory. Where
+//! there are several nodes, the first rank to sign each file speaks for its node at the hub.
 //!
 //! In a round every rank posts a message and gets those of all. Any rank may cancel the rounds of
 //! a call instead. The file's lock makes the two exclusive, so a round succeeds on all ranks or on
@@ -14,11 +14,14 @@ use std::time::{Duration, Instant};
 
 use collsynth_model::Rank;
 use nix::fcntl::{FcntlArg, fcntl};
+use prost::Message;
 
-use crate::hub::Link;
+use crate::hub::{Answer, Link, Said};
 
 /// On one node.
 pub const MOST_RANKS: usize = 64;
+/// For the speaker's word, which is longer than it waits for the hub itself.
+const SPEAKER_PATIENCE: Duration = Duration::from_secs(300);
 
 // The file starts with these words. The messages follow, one after the other.
 const SIGNATURES: usize = 0;
@@ -60,7 +63,8 @@ pub struct Room {
     file: Arc<Shared>,
     path: PathBuf,
     node: u64,
-    pub signed_first: bool,
+    /// How many ranks signed before this one.
+    place: usize,
 }
 
 impl Room {
@@ -72,15 +76,15 @@ impl Room {
         if file.metadata()?.uid() != nix::unistd::geteuid().as_raw() {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        let mut room = Self { file: Arc::new(Shared(file)), path, node: 0, signed_first: false };
+        let mut room = Self { file: Arc::new(Shared(file)), path, node: 0, place: 0 };
         let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-        (room.node, room.signed_first) = room.file.locked(|mut words| {
-            let is_first = words[SIGNATURES] == 0;
+        (room.node, room.place) = room.file.locked(|mut words| {
+            let place = words[SIGNATURES] as usize;
             words[SIGNATURES] += 1;
-            if is_first {
+            if place == 0 {
                 words[NODE] = random;
             }
-            room.file.set(0, &words).map(|()| (words[NODE], is_first))
+            room.file.set(0, &words).map(|()| (words[NODE], place))
         })?;
         Ok(room)
     }
@@ -89,8 +93,19 @@ impl Room {
         self.file.locked(|words| Ok(words[SIGNATURES] as usize)).unwrap_or(0)
     }
 
-    pub fn into_meeting(self, rank: Rank, ranks: usize, link: Option<Link>) -> Meeting {
-        Meeting { file: self.file.clone(), link, node: self.node, rank, ranks, rounds: 0 }
+    pub fn signed_first(&self) -> bool {
+        self.place == 0
+    }
+
+    /// `link` is for ranks on several nodes.
+    pub fn into_meeting(self, rank: Rank, link: Option<Link>) -> Meeting {
+        let (place, role) = match link {
+            None => (rank, Role::AllAreHere),
+            Some(link) if self.signed_first() => (self.place, Role::Speaks(link)),
+            Some(_) => (self.place, Role::Listens),
+        };
+        let (file, present) = (self.file.clone(), self.signatures());
+        Meeting { file, role, node: self.node, rank, place, present, rounds: 0 }
     }
 }
 
@@ -100,14 +115,21 @@ impl Drop for Room {
     }
 }
 
+enum Role {
+    AllAreHere,
+    Speaks(Link),
+    Listens,
+}
+
 pub struct Meeting {
     file: Arc<Shared>,
-    /// Only where the ranks are on several nodes.
-    link: Option<Link>,
+    role: Role,
     pub node: u64,
     rank: Rank,
-    ranks: usize,
-    /// Those that have succeeded.
+    /// This rank's among those of the node, and their number.
+    place: usize,
+    present: usize,
+    /// Those on the node that have succeeded.
     rounds: u64,
 }
 
@@ -120,9 +142,30 @@ impl Meeting {
         is_late: impl Fn() -> bool,
         is_stopped: impl Fn() -> bool,
     ) -> Option<Vec<Vec<u8>>> {
-        if let Some(link) = &mut self.link {
-            return link.round((call, self.rank), message, is_late, is_stopped);
+        let gives_up = || is_late() || is_stopped();
+        if matches!(self.role, Role::AllAreHere) {
+            return self.on_node(call, message, gives_up);
         }
+        let own = Said { rank: self.rank as u32, message: message.into() };
+        let gathered = self.on_node(call, &own.encode_to_vec(), gives_up)?;
+        let mut answer = Vec::new();
+        if let Role::Speaks(link) = &mut self.role {
+            let said = gathered.iter().flat_map(|it| Said::decode(&it[..])).collect();
+            answer = link.round(call, said, is_late, &is_stopped).encode_to_vec();
+        }
+        // The round may have succeeded on the other nodes, so it is too late to give up.
+        let start = Instant::now();
+        let told =
+            self.on_node(call, &answer, || is_stopped() || start.elapsed() > SPEAKER_PATIENCE)?;
+        Answer::decode(&told.first()?[..]).ok()?.messages()
+    }
+
+    fn on_node(
+        &mut self,
+        call: u64,
+        message: &[u8],
+        gives_up: impl Fn() -> bool,
+    ) -> Option<Vec<Vec<u8>>> {
         let (Shared(file), round) = (&*self.file, self.rounds);
         let row = POSTS + (round % 2) as usize * MOST_RANKS * POST_WORDS;
         let posted = self.file.locked(|words| {
@@ -131,10 +174,11 @@ impl Meeting {
             }
             let start = file.metadata()?.len();
             file.write_all_at(message, start)?;
-            self.file.set(row + self.rank * POST_WORDS, &[call, round, start, message.len() as u64])
+            self.file
+                .set(row + self.place * POST_WORDS, &[call, round, start, message.len() as u64])
         });
         let look = |words: [u64; WORDS]| {
-            let posts = words[row..].chunks(POST_WORDS).take(self.ranks);
+            let posts = words[row..].chunks(POST_WORDS).take(self.present);
             if posts.clone().all(|post| post[..2] == [call, round]) {
                 let read = |post: &[u64]| {
                     let mut message = vec![0; post[3] as usize];
@@ -142,7 +186,7 @@ impl Meeting {
                 };
                 return posts.map(read).collect::<io::Result<_>>().map(Some);
             }
-            if words[CANCELLED] >= call || is_late() || is_stopped() {
+            if words[CANCELLED] >= call || gives_up() {
                 self.file.set(CANCELLED, &[call.max(words[CANCELLED])])?;
                 return Err(io::ErrorKind::TimedOut.into());
             }
@@ -158,8 +202,8 @@ impl Meeting {
 
     /// Ends the rounds of this call that this rank has not joined.
     pub fn cancel(&mut self, call: u64) {
-        if let Some(link) = &mut self.link {
-            return link.cancel(call);
+        if let Role::Speaks(link) = &mut self.role {
+            link.cancel(call);
         }
         let _ = self.file.locked(|words| self.file.set(CANCELLED, &[call.max(words[CANCELLED])]));
     }

@@ -167,8 +167,10 @@ impl RollCall {
                 Absence::Trouble(format!("the ranks cannot meet in /dev/shm: {error}"))
             }),
         };
-        let link = match heritage.hub.filter(|_| room.is_ok()) {
-            Some(hub) => Link::sign_in(hub, &name).map_err(unreachable_hub),
+        let link = match heritage.hub.zip(room.as_ref().ok()) {
+            Some((hub, room)) => {
+                Link::sign_in(hub, &name, room.signed_first()).map_err(unreachable_hub)
+            }
             None => Err(NO_HUB.into()),
         };
         (!new.is_null()).then_some(Self { new, name, heritage, room, link })
@@ -200,15 +202,15 @@ impl RollCall {
             _ if ranks == 1 => Err("the communicator has one rank".into()),
             Err(Absence::Trouble(cause)) => warned(cause, rank == 0),
             Ok(room) if room.signatures() > MOST_RANKS => {
-                warned(format!("a node has over {MOST_RANKS} ranks"), room.signed_first)
+                warned(format!("a node has over {MOST_RANKS} ranks"), room.signed_first())
             }
-            Ok(room) if room.signatures() == ranks => Ok(room.into_meeting(rank, ranks, None)),
+            Ok(room) if room.signatures() == ranks => Ok(room.into_meeting(rank, None)),
             Ok(room) => {
                 // A child may have only ranks that are at the hub.
                 heritage.hub = self.link.as_ref().ok().map(|link| link.hub);
                 match self.link.and_then(|link| with_all(link, ranks)) {
-                    Ok(link) => Ok(room.into_meeting(rank, ranks, Some(link))),
-                    Err(cause) => warned(cause, room.signed_first),
+                    Ok(link) => Ok(room.into_meeting(rank, Some(link))),
+                    Err(cause) => warned(cause, room.signed_first()),
                 }
             }
         };

@@ -47,6 +47,19 @@ impl Wires {
         lock(&self.handles).push(handle);
     }
 
+    /// Whether it was still here.
+    pub fn take_back(&self, handle: Handle) -> bool {
+        lock(&self.handles).extract_if(.., |it| *it == handle).count() > 0
+    }
+
+    /// After this, to destroy them waits for no peer.
+    pub fn finalize(&self) {
+        for handle in lock(&self.handles).clone() {
+            // SAFETY: the job may not end its communicator while it finalizes it.
+            unsafe { nccl!(ncclCommFinalize(handle => Handle)) };
+        }
+    }
+
     /// The first error that NCCL has met on any of them.
     pub fn error(&self) -> Option<Status> {
         lock(&self.handles).iter().find_map(|&handle| {

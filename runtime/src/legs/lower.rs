@@ -1,6 +1,6 @@
 //! One rank's share of a verified program of legs: its messages, and pages for each launch.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use collsynth_model::{
     Block, Buffer, Kind, Leg, Legs, Move, Op, Peers, Program, Protocol, Rail, Rank, RankProgram,
@@ -32,6 +32,8 @@ pub struct OwnLeg<Launch> {
 pub struct OwnMessage {
     pub sends: bool,
     pub peer: Rank,
+    /// How many of the leg's messages go the same way before it. Both ends count alike.
+    pub turn: u32,
     pub(super) first: Slot,
     pub(super) count: u32,
     /// Where in a part it starts, if either end is the caller's. It then ends with the part.
@@ -49,9 +51,7 @@ pub fn lower(
     let own = |(number, leg): (u32, &Leg)| {
         let (launch, messages) = match leg.on_network {
             true if leg.collective.is_some() => (None, Vec::new()),
-            true => {
-                (None, leg.moves().filter_map(|it| message(verified, legs, it, rank)).collect())
-            }
+            true => (None, messages(verified, legs, leg, rank)),
             false => (launch(verified, legs, leg, rank, domain)?, Vec::new()),
         };
         let (stream, after) = (leg.stream.into(), leg.after.clone());
@@ -63,6 +63,15 @@ pub fn lower(
     (0..).zip(&legs.list).map(own).collect()
 }
 
+fn messages(program: &Program, legs: &Legs, leg: &Leg, rank: Rank) -> Vec<OwnMessage> {
+    let mut turns = HashMap::new();
+    let numbered = |own: OwnMessage| {
+        let turn = *turns.entry((own.sends, own.peer)).and_modify(|it| *it += 1).or_default();
+        OwnMessage { turn, ..own }
+    };
+    leg.moves().filter_map(|one| message(program, legs, one, rank)).map(numbered).collect()
+}
+
 fn message(program: &Program, legs: &Legs, one: &Move, rank: Rank) -> Option<OwnMessage> {
     let (from, to) = (legs.ranks(one.from)[0], legs.ranks(one.to)[0]);
     let (sends, peer, first) =
@@ -70,7 +79,14 @@ fn message(program: &Program, legs: &Legs, one: &Move, rank: Rank) -> Option<Own
     let in_a_part =
         [one.source, one.destination].into_iter().find(|it| it.buffer != Buffer::Scratch);
     let piece = in_a_part.map(|slot| slot.index % program.chunks);
-    (sends || to == rank).then_some(OwnMessage { sends, peer, first, count: one.count, piece })
+    (sends || to == rank).then_some(OwnMessage {
+        sends,
+        peer,
+        turn: 0,
+        first,
+        count: one.count,
+        piece,
+    })
 }
 
 /// All ranks of a domain build the same program here, and so agree on their FIFOs.

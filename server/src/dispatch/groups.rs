@@ -207,6 +207,8 @@ impl Requests {
         size: u64,
         in_place: bool,
     ) -> Result<usize, v1::Failure> {
+        // The library runs one program for both placements, since each rank picks its own.
+        let in_place = in_place && self.runtime != Runtime::Agent;
         let found = self.found.entry((numbering.hash, kind, size, in_place)).or_insert_with(|| {
             let collective = Collective::new(kind, numbering.topology.gpus(), 0)
                 .expect("the spec has been checked");

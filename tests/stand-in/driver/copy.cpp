@@ -24,7 +24,9 @@ struct Copy {
     Side from_side;
     size_t bytes;
 
-    Result queued(const char* name, Stream* stream) const { return issue(name, stream, false); }
+    Result queued(const char* name, Stream* stream) const {
+        return instant ? SUCCESS : issue(name, stream, false);
+    }
     Result blocking(const char* name) const { return issue(name, nullptr, true); }
 
     Result issue(const char* name, Stream* handle, bool blocks) const {

@@ -14,6 +14,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use collsynth_runtime::cache_folder;
 
 pub use self::nccl::Nccl;
@@ -31,10 +32,13 @@ const MOST_GPUS: usize = 8;
 /// The library's share of the suite's five minutes.
 const TIME_LIMIT: Duration = Duration::from_secs(180);
 
+#[derive(Clone, Copy)]
 struct Job<'a> {
     nccl: &'a Nccl,
     ranks: usize,
     gpus: usize,
+    /// How many NCCL and the library take this machine for.
+    nodes: usize,
     deadline: Instant,
 }
 
@@ -46,8 +50,9 @@ pub fn check_all(
     mut report: impl FnMut(Check),
 ) -> Result<Vec<Route>, Error> {
     let gpus = connected_gpus(device)?.min(MOST_GPUS);
-    let job = Job { nccl, ranks: gpus.max(2), gpus, deadline: Instant::now() + TIME_LIMIT };
-    let mut check = |name, test: &mut dyn FnMut() -> anyhow::Result<u32>| {
+    let job =
+        Job { nccl, ranks: gpus.max(2), gpus, nodes: 1, deadline: Instant::now() + TIME_LIMIT };
+    let mut check = |job: &Job, name, test: &mut dyn FnMut() -> anyhow::Result<u32>| {
         let (start, outcome) = (Instant::now(), test());
         let (runs, seconds) = (*outcome.as_ref().unwrap_or(&0), start.elapsed().as_secs_f64());
         let failure = outcome.as_ref().err().map(|error| format!("{error:#}"));
@@ -58,7 +63,7 @@ pub fn check_all(
     // The ranks of a failed check are killed, and the next check starts new ones.
     let mut running = None;
     for (part, (name, _)) in PARTS.into_iter().enumerate() {
-        let passed = check(name, &mut || {
+        let passed = check(&job, name, &mut || {
             let mut ranks = running.take().map_or_else(|| job.start(None), Ok)?;
             let runs = ranks.ask(|_| Order::Check(part))?;
             if part + 1 == PARTS.len() {
@@ -75,15 +80,26 @@ pub fn check_all(
     }
     let mut routes = Vec::new();
     if gpus > 1 {
-        check("library: a race against NCCL", &mut || {
+        check(&job, "library: a race against NCCL", &mut || {
             routes = job.race()?;
             Ok(routes.len() as u32)
         });
     }
+    // With two ranks on each, the kernel has work between NCCL's calls.
+    let spread = Job { ranks: gpus.max(4), nodes: 2, ..job };
+    check(&spread, "library: the same across two nodes", &mut || spread.all_parts());
     Ok(routes)
 }
 
 impl Job<'_> {
+    fn all_parts(&self) -> anyhow::Result<u32> {
+        let (mut ranks, mut runs) = (self.start(None)?, 0);
+        for (part, (name, _)) in PARTS.into_iter().enumerate() {
+            runs += ranks.ask::<u32>(|_| Order::Check(part)).context(name)?;
+        }
+        ranks.finish().map(|()| runs)
+    }
+
     fn race(&self) -> anyhow::Result<Vec<Route>> {
         // The library is loaded from this folder, which a /tmp that is mounted noexec forbids.
         let in_cache = cache_folder().and_then(|folder| tempfile::tempdir_in(folder).ok());
@@ -112,10 +128,12 @@ impl Job<'_> {
                 command.env_remove(name);
             }
             command.env("NCCL_SOCKET_IFNAME", "lo");
-            if self.gpus == 1 {
-                // NCCL refuses two ranks on one GPU, unless it takes them for two machines.
-                command.env("NCCL_HOSTID", format!("selftest-{rank}"));
-                command.env("COLLSYNTH_HOSTID", "selftest").env("NCCL_NET", "Socket");
+            let node = rank * self.nodes / self.ranks;
+            command.env("COLLSYNTH_HOSTID", format!("selftest-{node}"));
+            // NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+            let host = if self.ranks > self.gpus { rank } else { node };
+            if self.ranks > self.gpus || self.nodes > 1 {
+                command.env("NCCL_HOSTID", format!("selftest-{host}")).env("NCCL_NET", "Socket");
             }
             command
         };

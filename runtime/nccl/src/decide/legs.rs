@@ -6,6 +6,7 @@
 
 use std::error::Error;
 use std::ffi::c_int;
+use std::sync::LazyLock;
 
 use collsynth_model::Legs;
 use collsynth_runtime::cuda::{Gpu, Handle, Stream};
@@ -14,12 +15,15 @@ use collsynth_runtime::{Loaded, OwnLeg, OwnLegs, RailCall, Tile};
 use super::ready::Launch;
 use crate::call::{BYTES, Call, Message};
 use crate::chain::{Event, capture_of};
-use crate::real::{SUCCESS, Status, nccl};
+use crate::real::{self, SUCCESS, Status, nccl};
 
 /// One for calls outside graphs, and the others for graphs that are being captured at once.
 const SETS_OF_STREAMS: usize = 3;
 /// The most that a kernel of NCCL's takes.
 const NCCL_BLOCKS: usize = 32;
+/// An older NCCL can hang where a group has several messages for one peer, and ranks have unequal
+/// numbers of them. It gets a group for each turn.
+const FIRST_TO_KEEP_TURNS: c_int = 22907;
 
 type SideStreams = [Stream; Legs::STREAMS - 1];
 
@@ -81,10 +85,9 @@ pub unsafe fn queue(launches: &[Launch]) -> Result<(), Box<dyn Error>> {
             runs.iter().try_for_each(|run| run.fork())?;
             for number in 0..runs[0].legs.list.len() {
                 all().try_for_each(|(run, tile)| run.start(number, tile))?;
-                let mut legs = runs.iter().map(|run| &run.legs.list[number]);
-                if legs.any(|leg| !leg.messages.is_empty() || leg.rail.is_some()) {
+                for group in 0..runs.iter().map(|run| run.groups(number)).max().unwrap_or(0) {
                     succeeded(nccl!(ncclGroupStart()))?;
-                    let sent = all().try_for_each(|(run, tile)| run.exchange(number, tile));
+                    let sent = all().try_for_each(|(run, tile)| run.exchange(number, group, tile));
                     succeeded(nccl!(ncclGroupEnd())).and(sent)?;
                 }
                 all().try_for_each(|(run, tile)| run.end(number, tile))?;
@@ -93,6 +96,11 @@ pub unsafe fn queue(launches: &[Launch]) -> Result<(), Box<dyn Error>> {
         }
     }
     runs.iter().try_for_each(|run| unsafe { run.finish() })
+}
+
+fn group_of(turn: u32) -> u32 {
+    static KEEPS_TURNS: LazyLock<bool> = LazyLock::new(|| real::version() >= FIRST_TO_KEEP_TURNS);
+    if *KEEPS_TURNS { 0 } else { turn }
 }
 
 fn succeeded(status: Status) -> Result<(), Box<dyn Error>> {
@@ -180,7 +188,18 @@ impl<'a> Run<'a> {
         Ok(unsafe { gpu.driver.copy(to, from, bytes as usize, stream) }?)
     }
 
-    unsafe fn exchange(&self, number: usize, tile: &Tile) -> Result<(), Box<dyn Error>> {
+    fn groups(&self, number: usize) -> u32 {
+        let leg = &self.legs.list[number];
+        let of_messages = leg.messages.iter().map(|it| group_of(it.turn) + 1).max();
+        of_messages.unwrap_or(leg.rail.is_some().into())
+    }
+
+    unsafe fn exchange(
+        &self,
+        number: usize,
+        group: u32,
+        tile: &Tile,
+    ) -> Result<(), Box<dyn Error>> {
         let (leg, memory) = (&self.legs.list[number], self.launch.memory);
         // An abort frees the wires.
         if self.launch.comm.is_stopped() {
@@ -195,7 +214,7 @@ impl<'a> Run<'a> {
             let call = Call { input, output, comm, stream, ..self.launch.call.stage(*kind, bytes) };
             return succeeded(unsafe { call.on_nccl() });
         }
-        leg.messages.iter().try_for_each(|own| {
+        leg.messages.iter().filter(|own| group_of(own.turn) == group).try_for_each(|own| {
             let (buffer, bytes) = self.legs.place(&memory.communicator, own, tile);
             let message = Message {
                 sends: own.sends,

@@ -110,6 +110,7 @@ fn check_alike(
 ) -> Result<(), Stop> {
     let (names, own): (Vec<_>, Vec<_>) = [
         ("the release of collsynth", build_digest()),
+        ("the version of NCCL", crate::real::version().to_string()),
         ("--prefer-plans", settings.prefer_plans.to_string()),
         ("--max-blocks", settings.max_blocks.to_string()),
         ("the staged job", staged.map(|job| job.digest.clone()).unwrap_or_default()),

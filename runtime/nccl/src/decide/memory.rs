@@ -20,6 +20,7 @@ use super::node::visible;
 use super::session::{Session, Stop};
 use super::window::Window;
 use crate::chain::{Chain, Relaxed};
+use crate::comm::Comm;
 use crate::meeting::{Presence, poll_for};
 use crate::process::{self, lock};
 use crate::wires;
@@ -27,6 +28,7 @@ use crate::wires;
 /// With the area, these stay below 128 MiB on one node, and below 256 MiB on 1,024 ranks.
 const TABLE_BYTES: u64 = 6 << 20;
 const TABLE_BYTES_ACROSS_NODES: u64 = 32 << 20;
+const ROOM_FOR_NCCL: u64 = 1 << 30;
 /// This bounds what a process holds of a GPU.
 const MOST_AREAS_ON_A_GPU: usize = 8;
 
@@ -261,6 +263,11 @@ impl Memory {
     ) -> Result<(), Stop> {
         let comm = session.comm;
         session.confirm(wires::can_split(&comm.identity))?;
+        // A rank on which NCCL ran out of memory would leave its peers waiting inside NCCL.
+        let has_room = self.gpu.free_bytes().is_ok_and(|free| free >= ROOM_FOR_NCCL);
+        let room =
+            has_room.then_some(()).ok_or("a GPU has under 1 GiB free for NCCL's connections");
+        session.confirm(room).map_err(Stop::of_class_only)?;
         let prepared = self.sides.prepare(self.gpu, legs.list.len());
         if !session.share(prepared.map(|()| self.wires.len()))?.iter().all_equal() {
             return Err(Stop::Communicator("NCCL could not make a communicator for plans".into()));
@@ -281,6 +288,13 @@ impl Memory {
             }
         }
         Ok(())
+    }
+
+    /// Ends whatever a failed race has left waiting on them. No plan that is kept may have legs.
+    pub fn abort_wires(&mut self, comm: &Comm) {
+        comm.wires.abort();
+        self.wires.clear();
+        self.rails.clear();
     }
 
     /// The newest, which all its ranks have.

@@ -58,6 +58,8 @@ pub struct Team {
     /// By collective, root and size.
     offers: FxHashMap<(Kind, Rank, u64), Offer>,
     budget: Budget,
+    /// Whether a plan with legs has been kept, which a graph may then launch at any time.
+    keeps_legs: bool,
     /// Meetings in a row that did not take place, and the call before which there is no other.
     misses: u32,
     next_try: u64,
@@ -71,6 +73,7 @@ impl Team {
             memory: None,
             offers: FxHashMap::default(),
             budget: Budget::default(),
+            keeps_legs: false,
             misses: 0,
             next_try: 0,
         }
@@ -202,6 +205,13 @@ fn meet(question: &Question) {
         catch_unwind(AssertUnwindSafe(|| decide(team, question))).unwrap_or(Err(Stop::Missed));
     if !matches!(outcome, Err(Stop::Missed)) {
         team.misses = 0;
+    }
+    match (&outcome, &mut team.memory) {
+        (Ok(Route { plan: Some(plan), .. }), _) => team.keeps_legs |= plan.legs().is_some(),
+        (Err(Stop::Missed | Stop::Communicator(_)), Some(memory)) if !team.keeps_legs => {
+            memory.abort_wires(comm)
+        }
+        _ => {}
     }
     let decided = match outcome {
         Ok(route) => route,

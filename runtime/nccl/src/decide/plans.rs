@@ -164,7 +164,7 @@ impl Finder<'_> {
         let mut program = decode_program(&file).map_err(trouble(&unusable))?;
         let (blocks, new_rank) = (self.machine.most_blocks, &staged.new_rank);
         let content = digest(&[format!("{} {new_rank:?} {blocks}", staged.name).as_bytes()]);
-        if let Some(legs) = &mut program.legs {
+        if let (Some(legs), false) = (&mut program.legs, program.in_place) {
             drop(file);
             // Legs are right with any number of lanes.
             legs.lanes = legs.lanes.min(blocks as u32);

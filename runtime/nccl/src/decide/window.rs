@@ -10,8 +10,8 @@ use super::session::{Session, Stop};
 use crate::real::{self, SUCCESS, nccl};
 use crate::wires;
 
-/// The first with `ncclGetPeerDevicePointer`.
-const LEAST_VERSION: c_int = 22902;
+/// The first that has `ncclGetPeerDevicePointer`, and frees a communicator's windows with it.
+const LEAST_VERSION: c_int = 22907;
 const SYMMETRIC: c_int = 1;
 /// One page of a GPU.
 const TRIAL_BYTES: u64 = 2 << 20;
@@ -31,11 +31,13 @@ impl Window {
         if session.share(Ok::<_, String>(may_try))?.contains(&false) {
             return Ok(false);
         }
-        match Self::open(session, rack, TRIAL_BYTES) {
-            Ok(window) => session.aside(|| window.close()).map(|()| true),
-            Err(Stop::Missed) => Err(Stop::Missed),
-            Err(_) => Ok(false),
-        }
+        let is_possible = match Self::open(session, rack, TRIAL_BYTES) {
+            Ok(window) => session.aside(|| window.close()).map(|()| true)?,
+            Err(Stop::Missed) => return Err(Stop::Missed),
+            Err(_) => false,
+        };
+        // Closing may have taken too long on some ranks.
+        session.confirm(Ok::<_, String>(is_possible))
     }
 
     /// All ranks of the job's communicator call this, each with the ranks of its own rack. It fails on
@@ -44,9 +46,15 @@ impl Window {
         session.confirm(Ok::<_, String>(()))?;
         let comm = wires::split(&session.comm.identity, rack[0], session.rank);
         let mut window = Self { comm: comm.clone().unwrap_or(0), address: 0, peers: Vec::new() };
+        // Meanwhile an abort must end it, since registering waits for the peers.
+        comm.iter().for_each(|&comm| session.comm.wires.add(comm));
         // A rank that failed to register would leave the others waiting, so all must have memory first.
         let opened = (session.confirm(comm.and_then(|_| window.allocate(bytes))))
             .and_then(|()| session.confirm(window.register(rack.len(), bytes)));
+        let was_aborted = !session.comm.wires.take_back(window.comm);
+        if was_aborted {
+            window.comm = 0;
+        }
         match opened {
             Ok(()) => Ok(window),
             Err(stop) => session.aside(|| window.close()).and(Err(stop)),

@@ -2,7 +2,7 @@
 
 use prost::{Message, Oneof};
 
-/// Far above what a rank has to say in a round.
+/// Far above what a node has to say in a round.
 pub const MOST_REQUEST_BYTES: usize = 4 << 20;
 
 #[derive(Message)]
@@ -33,15 +33,24 @@ pub struct SignIn {
     pub secret: Vec<u8>,
     #[prost(string, tag = "2")]
     pub room: String,
+    /// One rank of each node posts for all. The others only sign, count and leave.
+    #[prost(bool, tag = "3")]
+    pub speaks: bool,
 }
 
 #[derive(Message)]
 pub struct Post {
     #[prost(uint64, tag = "1")]
     pub call: u64,
-    #[prost(uint32, tag = "2")]
+    #[prost(message, repeated, tag = "2")]
+    pub said: Vec<Said>,
+}
+
+#[derive(Message)]
+pub struct Said {
+    #[prost(uint32, tag = "1")]
     pub rank: u32,
-    #[prost(bytes, tag = "3")]
+    #[prost(bytes, tag = "2")]
     pub message: Vec<u8>,
 }
 
@@ -55,6 +64,14 @@ pub struct Answer {
     /// For each rank, which of them is its own.
     #[prost(uint32, repeated, tag = "3")]
     pub said: Vec<u32>,
+}
+
+impl Answer {
+    /// By rank. `None` for a round that was cancelled.
+    pub fn messages(&self) -> Option<Vec<Vec<u8>>> {
+        let all = self.said.iter().map(|&which| self.messages.get(which as usize).cloned());
+        all.collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
+    }
 }
 
 pub fn encode(message: &impl Message) -> Vec<u8> {

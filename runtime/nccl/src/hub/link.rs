@@ -4,10 +4,8 @@ use std::io::{self, ErrorKind, Read};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use collsynth_model::Rank;
-
 use super::Hub;
-use super::frame::{self, Answer, Post, Request, SignIn, Wish};
+use super::frame::{self, Answer, Post, Request, Said, SignIn, Wish};
 
 /// For the hub to take a rank in, and to count the ranks.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -23,13 +21,13 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn sign_in(hub: Hub, room: &str) -> io::Result<Self> {
+    pub fn sign_in(hub: Hub, room: &str, speaks: bool) -> io::Result<Self> {
         let socket = TcpStream::connect_timeout(&hub.address, PATIENCE)?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(NAP))?;
         socket.set_write_timeout(Some(PATIENCE))?;
         let mut link = Self { hub, socket: Some(socket), read: Vec::new() };
-        link.ask(Wish::SignIn(SignIn { secret: hub.secret.into(), room: room.into() }))?;
+        link.ask(Wish::SignIn(SignIn { secret: hub.secret.into(), room: room.into(), speaks }))?;
         Ok(link)
     }
 
@@ -37,23 +35,21 @@ impl Link {
         Ok(self.ask(Wish::Count(()))?.signatures as usize)
     }
 
-    /// The messages by rank, or `None` on all ranks: the hub alone says which.
+    /// The hub alone says whether a round took place, so all nodes hear the same.
     pub fn round(
         &mut self,
-        (call, rank): (u64, Rank),
-        message: &[u8],
+        call: u64,
+        said: Vec<Said>,
         is_late: impl Fn() -> bool,
         is_stopped: impl Fn() -> bool,
-    ) -> Option<Vec<Vec<u8>>> {
-        self.send(Wish::Post(Post { call, rank: rank as u32, message: message.into() }));
+    ) -> Answer {
+        self.send(Wish::Post(Post { call, said }));
         let answer = self.receive(|| is_late() || is_stopped()).or_else(|_| {
             self.cancel(call);
             let start = Instant::now();
             self.receive(|| is_stopped() || start.elapsed() > LAST_PATIENCE)
         });
-        let Answer { messages, said, .. } = answer.inspect_err(|_| self.socket = None).ok()?;
-        let all = said.iter().map(|&which| messages.get(which as usize).cloned());
-        all.collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
+        answer.inspect_err(|_| self.socket = None).unwrap_or_default()
     }
 
     pub fn cancel(&mut self, call: u64) {

@@ -10,6 +10,7 @@ mod server;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
+pub use self::frame::{Answer, Said};
 pub use self::link::Link;
 use crate::real;
 use crate::roll_call::UniqueId;

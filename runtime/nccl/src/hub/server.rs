@@ -11,7 +11,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{Backlog, listen};
 use rustc_hash::FxHashMap;
 
-use super::frame::{self, Answer, MOST_REQUEST_BYTES, Post, Request, SignIn, Wish};
+use super::frame::{self, Answer, MOST_REQUEST_BYTES, Post, Request, Said, SignIn, Wish};
 use super::{Hub, Secret};
 use crate::meeting::poll_for;
 use crate::process::lock;
@@ -62,6 +62,7 @@ struct Guest {
     socket: TcpStream,
     read: Vec<u8>,
     room: Option<String>,
+    speaks: bool,
 }
 
 #[derive(Default)]
@@ -72,6 +73,10 @@ struct Room {
     /// The number of the last call whose rounds were cancelled.
     cancelled: u64,
     posts: Vec<(RawFd, Post)>,
+}
+
+fn all_said(posts: &[(RawFd, Post)]) -> impl Iterator<Item = &Said> {
+    posts.iter().flat_map(|(_, post)| &post.said)
 }
 
 struct Server {
@@ -104,7 +109,10 @@ impl Server {
             socket.set_nodelay(true)?;
             socket.set_write_timeout(Some(WRITE_PATIENCE))?;
             self.events.add(&socket, readable(socket.as_raw_fd()))?;
-            self.guests.insert(socket.as_raw_fd(), Guest { socket, read: Vec::new(), room: None });
+            self.guests.insert(
+                socket.as_raw_fd(),
+                Guest { socket, read: Vec::new(), room: None, speaks: false },
+            );
         }
         Ok(())
     }
@@ -127,9 +135,10 @@ impl Server {
 
     fn grant(&mut self, socket: RawFd, wish: Wish) -> Option<()> {
         let guest = self.guests.get_mut(&socket)?;
-        if let (Wish::SignIn(SignIn { secret, room }), None) = (&wish, &guest.room) {
+        if let (Wish::SignIn(SignIn { secret, room, speaks }), None) = (&wish, &guest.room) {
             (*secret == self.secret).then_some(())?;
             let room = self.rooms.entry(guest.room.insert(room.clone()).clone()).or_default();
+            guest.speaks = *speaks;
             room.signatures += 1;
             room.present += 1;
         }
@@ -149,7 +158,9 @@ impl Server {
                 room.posts.push((socket, post));
                 if is_over {
                     self.cancel(&name, over);
-                } else if room.posts.len() == room.signatures as usize {
+                } else if room.posts.iter().map(|(_, post)| post.said.len()).sum::<usize>()
+                    == room.signatures as usize
+                {
                     let posts = std::mem::take(&mut room.posts);
                     self.tell(&posts, &all_messages(&posts));
                 }
@@ -174,13 +185,15 @@ impl Server {
         }
     }
 
-    /// No round can succeed without it.
     fn part_with(&mut self, socket: RawFd) {
         let Some(guest) = self.guests.remove(&socket) else { return };
         // A forked child may keep the socket open, and so among the events.
         let _ = self.events.delete(&guest.socket);
         let Some(name) = guest.room else { return };
-        self.cancel(&name, u64::MAX);
+        // No round can succeed without it.
+        if guest.speaks {
+            self.cancel(&name, u64::MAX);
+        }
         let Some(room) = self.rooms.get_mut(&name) else { return };
         room.present -= 1;
         if room.present == 0 {
@@ -190,9 +203,9 @@ impl Server {
 }
 
 fn all_messages(posts: &[(RawFd, Post)]) -> Answer {
-    let mut answer = Answer { said: vec![u32::MAX; posts.len()], ..Answer::default() };
+    let mut answer = Answer { said: vec![u32::MAX; all_said(posts).count()], ..Answer::default() };
     let mut known = FxHashMap::default();
-    for (_, Post { rank, message, .. }) in posts {
+    for Said { rank, message } in all_said(posts) {
         let which = *known.entry(message).or_insert_with(|| {
             answer.messages.push(message.clone());
             answer.messages.len() as u32 - 1
