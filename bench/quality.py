@@ -135,7 +135,9 @@ def irregular() -> None:
         draws = []
         for seed, missing in enumerate(MISSING_GPUS if nodes > 2 else []):
             gone = random.Random(seed).sample(range(8 * nodes), missing)
-            kept = ((gpu for gpu in range(8) if 8 * node + gpu not in gone) for node in range(nodes))
+            kept = (
+                (gpu for gpu in range(8) if 8 * node + gpu not in gone) for node in range(nodes)
+            )
             draws.append("/".join(",".join(map(str, gpus)) for gpus in kept))
         cells, ratios = [], []
         for kind in KINDS[:3]:

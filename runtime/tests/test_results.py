@@ -1,7 +1,5 @@
 """Calls run on plans, and give what NCCL would."""
 
-import os
-import sys
 from pathlib import Path
 
 import pytest

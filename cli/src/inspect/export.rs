@@ -91,7 +91,7 @@ impl Arguments {
             .bad_input(),
             Format::MscclXml => {
                 let options = self.xml_options(&source);
-                to_xml(&source.as_plain(self.runtime)?, &options)
+                to_xml(&source.into_plain(self.runtime)?, &options)
             }
             Format::MscclJson if self.runtime.is_some() || self.sizes.is_some() => {
                 Err(anyhow!("--runtime and --sizes go only with msccl-xml")).bad_input()

@@ -46,7 +46,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     let source = match arguments.source.load()? {
         Ok(source) if arguments.runtime.is_some_and(Runtime::reads_xml) => {
-            source.as_plain(arguments.runtime)?
+            source.into_plain(arguments.runtime)?
         }
         Ok(source) => source,
         Err(wrong) => return Ok(say_wrong(&wrong, json)),

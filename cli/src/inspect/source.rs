@@ -54,7 +54,7 @@ impl Source {
     }
 
     /// The same, as the MSCCL runtimes would get it.
-    pub fn as_plain(self, runtime: Option<Runtime>) -> Result<Self, Failure> {
+    pub fn into_plain(self, runtime: Option<Runtime>) -> Result<Self, Failure> {
         let Source::Plan { id, plan } = self else { return Ok(self) };
         Ok(Source::Plan { id, plan: Box::new(as_plain(&plan, runtime).bad_input()?) })
     }

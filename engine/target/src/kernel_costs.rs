@@ -15,11 +15,11 @@ const fn cycles(stalls: f64, global_reads: f64, shared_reads: f64) -> f64 {
 
 /// From the entry to the first burst, whose tables are taken to be in no cache, and from the last
 /// burst to the exit.
-const START: f64 = 472.0 + MEMORY_READ + 104.0;
+const START: f64 = 470.0 + MEMORY_READ + 104.0;
 /// Receive, reduce and send, under LL. One step in six must look for room, which is another read.
 const STEP: f64 = cycles(316.0, 7.0 / 6.0, 5.0);
 /// The first step of a later tile, whose addresses are then resolved.
-const FIRST_STEP: f64 = cycles(987.0, 2.0, 7.0);
+const FIRST_STEP: f64 = cycles(992.0, 2.0, 7.0);
 /// The mean of a send to 7 peers, a sum from 7, and a step that does both.
 const WIDE_STEP: f64 =
     (cycles(516.0, 1.0, 5.0) + cycles(664.0, 1.0, 5.0) + cycles(854.0, 1.0, 8.0)) / 3.0;

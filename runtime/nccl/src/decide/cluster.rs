@@ -61,7 +61,7 @@ impl Cluster {
             true => (racks, rack),
             false => ((0..hosts.len()).collect(), own.ranks.clone()),
         };
-        let topology = Budget::admit_planning(members.len())
+        let topology = Budget::admit_planning(members.len(), hosts.len())
             .and_then(|()| join(&hosts, &nodes, &domains, &own.barred).map_err(unknown));
         // The network between other hosts may be another.
         let named = hosts

@@ -253,10 +253,13 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
         none => none.insert(Machine::survey(&mut session, gpu, settings)?),
     };
 
+    // The plans of one node are small.
+    let budget = if machine.nodes == 1 { &mut Budget::default() } else { &mut team.budget };
+    let turn = team.offers.len();
     let offer = match team.offers.entry((class.kind, class.root, class.size)) {
         std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
         std::collections::hash_map::Entry::Vacant(new) => {
-            new.insert(plans::offer(&mut session, machine, class, &mut team.budget)?)
+            new.insert(plans::offer(&mut session, machine, class, budget, turn)?)
         }
     };
     let on_nccl = |reason: String| Route { reason: reason.into(), ..Route::default() };
@@ -279,6 +282,10 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
         if settings.prefer_plans { None } else { race::recall(&mut session, &verdicts)? };
     if times.is_some_and(|times| !times.plan_wins()) {
         return Ok(lost(times));
+    }
+    let refusals = session.share(Ok::<_, String>(budget.race(comm.identity.ranks).err()))?;
+    if let Some(reason) = refusals.into_iter().flatten().next() {
+        return Ok(on_nccl(reason));
     }
     let memory = Memory::set_up(&mut team.memory, &mut session, machine)?;
     let trial = race::Trial::new(call, machine);

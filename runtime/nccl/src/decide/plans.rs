@@ -86,15 +86,26 @@ impl Candidate {
     }
 }
 
+/// The ranks of a node take turns to plan. The others then find the plan in the cache.
 pub fn offer(
     session: &mut Session,
     machine: &Machine,
     class: &Class,
     budget: &mut Budget,
+    turn: usize,
 ) -> Result<Offer, Stop> {
-    // The plans of one node are small.
-    let budget = if machine.nodes == 1 { &mut Budget::default() } else { budget };
-    let own = match (Finder { machine, class, rank: session.rank, budget }).find() {
+    let neighbours = machine.members.iter().positions(|it| it.node == session.node()).collect_vec();
+    let plans = neighbours[turn % neighbours.len()] == session.rank;
+    let mut finder = Finder { machine, class, rank: session.rank, budget, plans };
+    let first = plans.then(|| finder.find());
+    let refusal = first.iter().find_map(|found| match found {
+        Err(NoPlan::Meant(reason)) => Some(reason.clone()),
+        _ => None,
+    });
+    if let Some(reason) = session.share(Ok::<_, String>(refusal))?.into_iter().flatten().next() {
+        return Ok(Offer::Nccl(reason));
+    }
+    let own = match first.unwrap_or_else(|| finder.find()) {
         Ok(candidate) => Ok(Ok(candidate)),
         Err(NoPlan::Meant(reason)) => Ok(Err(reason)),
         Err(NoPlan::Trouble(cause)) => Err(cause),
@@ -125,6 +136,8 @@ struct Finder<'a> {
     class: &'a Class,
     rank: Rank,
     budget: &'a mut Budget,
+    /// Whether it is this rank's turn.
+    plans: bool,
 }
 
 impl Finder<'_> {
@@ -140,10 +153,11 @@ impl Finder<'_> {
         Ok(Collective::new(self.class.kind, self.machine.members.len(), self.class.root)?)
     }
 
-    /// The cache's lock lets one rank of a node do the work for all.
     fn made_here(&mut self) -> Result<Candidate, NoPlan> {
         let topology = self.machine.topology.clone().map_err(NoPlan::Meant)?;
-        self.budget.plan(topology.gpus()).map_err(NoPlan::Meant)?;
+        if self.plans {
+            self.budget.plan(topology.gpus()).map_err(NoPlan::Meant)?;
+        }
         let (blocks, size) = (self.machine.most_blocks, self.class.size);
         let request = self.collective().and_then(|it| Ok(Request::new(topology, it, size)?));
         let request = request.map_err(trouble("there is no plan"))?;
@@ -151,6 +165,7 @@ impl Finder<'_> {
         let quick = || quick_for_job(&request, blocks).map(|plan| encode_plan(&plan));
         let file = Cached::new("plans", &[key.as_bytes()]).get_or_make(quick);
         let file = file.map_err(trouble("there is no plan"))?;
+        self.budget.read(file.len() as u64).map_err(NoPlan::Meant)?;
         let Plan { program, predicted_us, nccl_us, .. } =
             decode_plan(&file).map_err(trouble(REFUSED))?;
         let candidate = self.prove(program, PlanId::of(&file).to_string())?;
@@ -175,7 +190,8 @@ impl Finder<'_> {
             let id = staged.id.clone().unwrap_or_else(|| content.clone());
             return Ok(Candidate { id, ..self.prove(program, content)? });
         }
-        self.budget.plan(new_rank.len()).map_err(NoPlan::Meant)?;
+        let admitted = Budget::admit_planning(new_rank.len(), self.machine.nodes);
+        admitted.and_then(|()| self.budget.plan(new_rank.len())).map_err(NoPlan::Meant)?;
         let plan = decode_plan(&file).map_err(trouble(&unusable))?;
         let plan = renumbered(plan, new_rank).map_err(trouble(&unusable))?;
         let plan =
