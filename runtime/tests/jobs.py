@@ -162,7 +162,11 @@ def plans_back_to_back():
 def one_thread_drives(devices):
     comms = (c_void_p * len(devices))()
     nccl.CommInitAll(comms, len(devices), (ctypes.c_int * len(devices))(*devices))
-    ranks = [(device, c_void_p(comm)) for device, comm in zip(devices, comms, strict=True)]
+    drive(devices, map(c_void_p, comms))
+
+
+def drive(devices, comms):
+    ranks = list(zip(devices, comms, strict=True))
     for _ in range(2):
         calls = [(use_device(d), Collective(comm, kind)) for d, comm in ranks for kind in KINDS]
         nccl.GroupStart()
@@ -273,22 +277,7 @@ def message_that_waits_beside_a_plan():
 
 
 def each_process_drives(devices):
-    ranks = [(use_device(d), comm) for d, comm in enumerate(one_thread_for(devices))]
-    for _ in range(2):
-        calls = []
-        for context, comm in ranks:
-            cu.CtxSetCurrent(context)
-            calls += [(context, Collective(comm, kind)) for kind in KINDS]
-        nccl.GroupStart()
-        for context, call in calls:
-            cu.CtxSetCurrent(context)
-            call.issue()
-        nccl.GroupEnd()
-        for context, call in calls:
-            cu.CtxSetCurrent(context)
-            call.check()
-    for _, comm in ranks:
-        nccl.CommDestroy(comm)
+    drive(range(devices), one_thread_for(devices))
 
 
 def children(colors):
