@@ -278,7 +278,7 @@ fn a_plan_that_would_be_too_large_is_refused_with_the_limit() {
     for (arguments, limit) in [
         ("alltoall -t ring:1024", "is 8388608"),
         ("alltoall -t torus:32x32 --without-link 0-1", "is 8388608"),
-        ("alltoall -t dgx-h100 --nodes 384", "is 8388608"),
+        ("alltoall -t dgx1 --nodes 256", "is 8388608"),
         ("alltoall -t line:80 --runtime rccl", "is 163800"),
         ("broadcast -t ring:1025 --runtime msccl", "is 1024"),
     ] {
