@@ -285,6 +285,8 @@ def children(colors):
     nccl.CommSplit(parent, colors[rank()], -rank(), byref(child), None)
     sums(child, [1000])
     nccl.CommDestroy(child)
+    # Rank 0 has the hub of every child, so it must not end before they have met.
+    sums(parent, [1000])
 
 
 def sums_of_several_tiles(kind, mebibytes):
