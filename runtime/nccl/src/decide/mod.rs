@@ -283,8 +283,7 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
     if times.is_some_and(|times| !times.plan_wins()) {
         return Ok(lost(times));
     }
-    let refusals = session.share(Ok::<_, String>(budget.race(comm.identity.ranks).err()))?;
-    if let Some(reason) = refusals.into_iter().flatten().next() {
+    if let Some(reason) = session.objection(budget.race(comm.identity.ranks).err())? {
         return Ok(on_nccl(reason));
     }
     let memory = Memory::set_up(&mut team.memory, &mut session, machine)?;

@@ -11,7 +11,7 @@ use collsynth_runtime::{
     legs_can_average,
 };
 use collsynth_synthesize::{quick_for_job, refit_for_job};
-use collsynth_verify::verify;
+use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
 
 use super::budget::Budget;
@@ -102,7 +102,7 @@ pub fn offer(
         Err(NoPlan::Meant(reason)) => Some(reason.clone()),
         _ => None,
     });
-    if let Some(reason) = session.share(Ok::<_, String>(refusal))?.into_iter().flatten().next() {
+    if let Some(reason) = session.objection(refusal)? {
         return Ok(Offer::Nccl(reason));
     }
     let own = match first.unwrap_or_else(|| finder.find()) {
@@ -144,7 +144,10 @@ impl Finder<'_> {
     fn find(&mut self) -> Result<Candidate, NoPlan> {
         match self.machine.staged.as_ref().and_then(|job| job.find(self.class, self.machine)) {
             Some(Staged::Nccl(reason)) => Err(NoPlan::Meant(reason)),
-            Some(Staged::Plan(staged)) => self.staged(&staged),
+            Some(Staged::Plan(staged)) => {
+                let candidate = self.staged(&staged)?;
+                Ok(Candidate { id: staged.id.unwrap_or(candidate.id), ..candidate })
+            }
             None => self.made_here(),
         }
     }
@@ -178,7 +181,6 @@ impl Finder<'_> {
         let file = staged.read().map_err(trouble(&unusable))?;
         let mut program = decode_program(&file).map_err(trouble(&unusable))?;
         let (blocks, new_rank) = (self.machine.most_blocks, &staged.new_rank);
-        let content = digest(&[format!("{} {new_rank:?} {blocks}", staged.name).as_bytes()]);
         if let (Some(legs), false) = (&mut program.legs, program.in_place) {
             drop(file);
             // Legs are right with any number of lanes.
@@ -187,8 +189,8 @@ impl Finder<'_> {
                 self.budget.prove(&program).map_err(NoPlan::Meant)?;
                 program = permuted(program, new_rank).map_err(trouble(&unusable))?;
             }
-            let id = staged.id.clone().unwrap_or_else(|| content.clone());
-            return Ok(Candidate { id, ..self.prove(program, content)? });
+            let content = digest(&[format!("{} {new_rank:?} {blocks}", staged.name).as_bytes()]);
+            return self.prove(program, content);
         }
         let admitted = Budget::admit_planning(new_rank.len(), self.machine.nodes);
         admitted.and_then(|()| self.budget.plan(new_rank.len())).map_err(NoPlan::Meant)?;
@@ -197,28 +199,26 @@ impl Finder<'_> {
         let plan =
             refit_for_job(&plan, blocks).map_err(trouble("a staged plan cannot run in a job"))?;
         let content = PlanId::of(&encode_plan(&plan)).to_string();
-        let id = staged.id.clone().unwrap_or_else(|| content.clone());
-        Ok(Candidate { id, ..self.prove(plan.into_inner().program, content)? })
+        self.prove(plan.into_inner().program, content)
     }
 
     fn prove(&mut self, program: Program, content: String) -> Result<Candidate, NoPlan> {
         self.budget.prove(&program).map_err(NoPlan::Meant)?;
-        let averages_floats = program.legs.as_ref().map(legs_can_average);
-        let (form, in_one_launch) = self.lower(program).map_err(trouble(REFUSED))?;
+        let program = verify(program).map_err(trouble(REFUSED))?;
+        let form = self.lower(&program).map_err(trouble(REFUSED))?;
+        let legs_average = program.legs.as_ref().map(legs_can_average);
         Ok(Candidate {
             id: content.clone(),
             content,
             stage: Stage::Lowered(form),
-            averages_floats: averages_floats.unwrap_or(in_one_launch),
-            averages_integers: averages_floats.unwrap_or(true),
+            averages_floats: legs_average.unwrap_or_else(|| averages_in_place(&program)),
+            averages_integers: legs_average.unwrap_or(true),
             predicted_us: None,
         })
     }
 
-    /// Also tells whether a single launch can average in place.
-    fn lower(&self, program: Program) -> Result<(Form<Lowered>, bool), Box<dyn Error>> {
+    fn lower(&self, program: &Verified<Program>) -> Result<Form<Lowered>, Box<dyn Error>> {
         let Self { machine, rank, .. } = *self;
-        let program = verify(program)?;
         let (proved, has_legs) = (program.properties(), program.legs.is_some());
         if program.collective != self.collective()? {
             return Err("it is for another collective".into());
@@ -232,9 +232,9 @@ impl Finder<'_> {
             return Err("it is not proved for every way of calling it".into());
         }
         let form = if has_legs {
-            Form::Legs(OwnLegs::new(&program, rank, &machine.domain, &machine.area())?)
+            Form::Legs(OwnLegs::new(program, rank, &machine.domain, &machine.area())?)
         } else {
-            let lowered = Lowered::new(&program);
+            let lowered = Lowered::new(program);
             machine.area().admit(&lowered.needs)?;
             Form::Whole(lowered)
         };
@@ -245,7 +245,7 @@ impl Finder<'_> {
         if ends.filter(|&(own, _)| own == rank).any(|(_, peer)| !machine.peers.contains(&peer)) {
             return Err("it sends between GPUs that have no link or no peer access".into());
         }
-        Ok((form, !has_legs && averages_in_place(&program)))
+        Ok(form)
     }
 }
 

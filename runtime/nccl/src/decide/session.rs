@@ -74,6 +74,11 @@ impl<'a> Session<'a> {
         own.or(Err(Stop::Missed))
     }
 
+    /// The first rank's reason not to go on, if any has one. That is no failure, and gets no warning.
+    pub fn objection(&mut self, own: Option<String>) -> Result<Option<String>, Stop> {
+        Ok(self.share(Ok::<_, String>(own))?.into_iter().flatten().next())
+    }
+
     /// The value that one rank makes.
     pub fn hear<T: Serialize + DeserializeOwned>(
         &mut self,
