@@ -27,7 +27,8 @@ const EXAMPLES: &[&str] = &[
     "job show run-17",
     "job list --node gpu01",
     "job end run-17",
-    "node list",
+    "node list --problems NIC",
+    "node show gpu01",
     "node run gpu01 3fa9c1 --gpus 4-7",
     "completions bash",
 ];

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::Context;
 use collsynth_client::{Client, v1};
 use collsynth_model::PlanId;
-use collsynth_proto::job::{UsedPlan, parts_of, used_plan};
+use collsynth_proto::job::{UsedPlan, parts_of, tie_of, used_plan};
 use collsynth_proto::objects::runtime_name;
-use collsynth_proto::{decode_plan, encode_plan, objects};
+use collsynth_proto::{decode_plan, decode_program, encode_plan, objects};
 use collsynth_renumber::renumbered;
+use collsynth_verify::verify;
 use serde_json::{Value, json};
 
 pub const INDEX: &str = "job.json";
@@ -28,8 +29,11 @@ pub async fn write_files(
         }
         let file = client.fetch_plan(key.0).await?;
         let new_rank: Vec<_> = key.1.iter().map(|&rank| rank as usize).collect();
-        let renumber =
-            move || anyhow::Ok(encode_plan(&renumbered(decode_plan(&file)?, &new_rank)?));
+        let renumber = move || match &new_rank[..] {
+            // A tie's plan is in the job's own numbering.
+            [] => anyhow::Ok(verify(decode_program(&file)?).map(|_| file)?),
+            _ => Ok(encode_plan(&renumbered(decode_plan(&file)?, &new_rank)?)),
+        };
         let file = tokio::task::spawn_blocking(renumber)
             .await?
             .with_context(|| format!("plan {:.12}", key.0))?;
@@ -49,10 +53,13 @@ fn index(id: &str, job: &v1::Job, names: &HashMap<UsedPlan, String>) -> Option<V
         let mut object = objects::binding(binding, need);
         object["plan_id"] = json!(used_plan(binding).map(|(id, _)| id));
         object["file"] = json!(used_plan(binding).and_then(|used| names.get(&used)));
-        groups.entry((&set.name, &group.ranks)).or_default().push(object);
+        if let Some(tie) = tie_of(set, binding) {
+            object["tied_groups"] = json!(tie.groups);
+        }
+        groups.entry((&set.name, &group.ranks, binding.group)).or_default().push(object);
     }
     let groups = groups.into_iter().map(
-        |((set, ranks), bindings)| json!({ "set": set, "ranks": ranks, "bindings": bindings }),
+        |((set, ranks, number), bindings)| json!({ "set": set, "number": number, "ranks": ranks, "bindings": bindings }),
     );
     let places = spec.ranks.iter().map(|place| json!({ "node": place.node, "gpu": place.gpu }));
     Some(json!({

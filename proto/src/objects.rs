@@ -4,7 +4,7 @@ use collsynth_model::Kind;
 use serde_json::{Value, json};
 
 use crate::WireEnum;
-use crate::job::parts_of;
+use crate::job::{Gain, gain, parts_of, tie_of};
 use crate::v1;
 use crate::v1::run::Ending;
 use collsynth_model::Runtime;
@@ -135,6 +135,7 @@ pub fn job(job: &v1::Job) -> Value {
         object["set"] = json!(set.name);
         object["ranks"] = json!(group.ranks);
         object["plan"] = json!(bound.plan.as_ref().map(plan));
+        object["tied_groups"] = json!(tie_of(set, bound).map(|tie| &tie.groups));
         Some(object)
     };
     let staging = |staging: &v1::Staging| {
@@ -146,12 +147,25 @@ pub fn job(job: &v1::Job) -> Value {
     };
     let mut object = job_summary(&job.summary.clone().unwrap_or_default());
     object["bindings"] = job.bindings.iter().filter_map(in_full).collect();
+    object["gain"] = json!(gain(job).map(|Gain { predicted_us, nccl_us, in_lockstep }| {
+        let of_set = |(set, us): (&str, f64)| json!({ "set": set, "predicted_us": us, "speedup": nccl_us / us });
+        json!({
+            "predicted_us": predicted_us,
+            "nccl_us": nccl_us,
+            "speedup": nccl_us / predicted_us,
+            "with_lockstep": Value::from_iter(in_lockstep.into_iter().map(of_set)),
+        })
+    }));
     object["stagings"] = job.stagings.iter().map(staging).collect();
     object["runs"] = job.runs.iter().map(run).collect();
     object
 }
 
 pub fn node(node: &v1::Node) -> Value {
+    let nic = |nic: &v1::Nic| {
+        let device = Some(&nic.device).filter(|device| !device.is_empty());
+        json!({ "number": nic.number, "device": device, "bandwidth": nic.bandwidth })
+    };
     json!({
         "name": node.name,
         "gpus": node.gpus,
@@ -159,6 +173,8 @@ pub fn node(node: &v1::Node) -> Value {
         "device": node.device,
         "silent": node.silent,
         "live_jobs": node.live_jobs,
+        "problems": node.problems,
+        "nics": Value::from_iter(node.nics.iter().map(nic)),
         "seen_time": node.seen_time.map(|time| time.to_string()),
     })
 }

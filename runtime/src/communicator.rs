@@ -147,7 +147,7 @@ impl Communicator {
             page,
             needs: lowered.needs,
             input_parts: collective.input_parts() as u32,
-            ranks: collective.ranks(),
+            ranks: collective.group_size(),
             sums_all_ranks: collective.kind().sums(),
             hears_all: lowered.hears_all,
             reads_fresh_input: lowered.reads_fresh_input,

@@ -38,7 +38,7 @@ impl ExactData {
             DataType::F16 => 1 << 11,
             _ => 1 << 24,
         };
-        let ranks = collective.ranks() as u64;
+        let ranks = collective.group_size() as u64;
         let scales = !matches!(collective.kind(), Kind::Scan | Kind::Custom);
         let rounds = operator == Operator::Avg && scales && !ranks.is_power_of_two();
         let spacing = match operator {

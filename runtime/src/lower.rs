@@ -75,10 +75,11 @@ impl Lowered {
         let low_latency = protocol_used(verified) == Protocol::Ll;
         Self {
             reads_fresh_input: !program.in_place && verified.properties().keeps_input,
-            hears_all: matches!(
-                program.collective.kind(),
-                Kind::Allreduce | Kind::ReduceScatter | Kind::Allgather | Kind::Alltoall
-            ),
+            hears_all: !program.collective.is_in_lockstep()
+                && matches!(
+                    program.collective.kind(),
+                    Kind::Allreduce | Kind::ReduceScatter | Kind::Allgather | Kind::Alltoall
+                ),
             ..Self::of_ranks(program, 0..program.ranks.len(), low_latency)
         }
     }

@@ -120,7 +120,7 @@ impl Settings {
     pub fn describe(&self) -> Result<NodeDescription, Box<dyn std::error::Error>> {
         let whole = Options { without_links: Vec::new(), ..self.options(Vec::new())? };
         let text = match &*self.topology {
-            "local" => Some(topology::write_json(&topology::load("local", &whole)?.topology)),
+            "local" => Some(topology::load("local", &whole)?.to_json()),
             name if topology::named_with(name, &whole).is_ok() => None,
             path => Some(topology::read_text(path)?),
         };

@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use collsynth_model::{Runtime, format_size};
 
-use collsynth_proto::job::parts_of;
+use collsynth_proto::job::{self, Gain, parts_of, tie_of};
 use collsynth_proto::objects::{hit_rate, kind_name, runtime_name, state_name};
 use collsynth_proto::v1::run::Ending;
 use collsynth_proto::{is_in_progress, v1};
+use collsynth_topology::fold_hosts;
+use itertools::Itertools;
 
 /// The text of a cell that has no value.
 pub const NOTHING: &str = "-";
@@ -169,15 +171,28 @@ pub fn bindings(job: &v1::Job) -> Table {
             plan.map_or(NOTHING.into(), |plan| format!("{:.12}", plan.id)),
             plan.map_or(NOTHING.into(), |plan| time(plan.predicted_us)),
             plan.and_then(|plan| plan.nccl_us).map_or(NOTHING.into(), time),
-            binding
-                .fallback
-                .as_ref()
-                .map_or("the plan".into(), |why| format!("NCCL: {}", why.message)),
+            match (&binding.fallback, tie_of(set, binding)) {
+                (Some(why), _) => format!("NCCL: {}", why.message),
+                (None, Some(_)) => "the plan, in lockstep".into(),
+                (None, None) => "the plan".into(),
+            },
         ])
     });
     let header =
         &["set", "groups", "need", "sizes", "plan", "predicted", "NCCL, predicted", "runs on"];
     Table { header, rows: rows.collect() }
+}
+
+pub fn gain(job: &v1::Job) -> Table {
+    let mut rows = Vec::new();
+    if let Some(Gain { predicted_us, nccl_us, in_lockstep }) = job::gain(job) {
+        let row = |label: String, us| vec![label, time(us), format!("{:.2}x", nccl_us / us)];
+        rows.extend([row("on NCCL alone".into(), nccl_us), row("as bound".into(), predicted_us)]);
+        rows.extend(
+            in_lockstep.into_iter().map(|(set, us)| row(format!("with --lockstep {set}"), us)),
+        );
+    }
+    Table { header: &["one call of each need", "predicted", "predicted gain"], rows }
 }
 
 /// For each node, the reasons for which groups with a rank on it use NCCL.
@@ -194,16 +209,23 @@ fn fallbacks_by_node(job: &v1::Job) -> BTreeMap<&str, BTreeSet<&str>> {
     reasons
 }
 
+/// Nodes that are alike share a row.
 pub fn staging(job: &v1::Job) -> Table {
     let mut fallbacks = fallbacks_by_node(job);
-    let rows = job.stagings.iter().map(|node| {
+    let stagings = job
+        .stagings
+        .iter()
+        .sorted_by_key(|it| (it.node.trim_end_matches(char::is_numeric), it.node.len()));
+    let rows = stagings.map(|node| {
         let state = state_name(node.state().as_str_name()).replace('_', " ");
         let state =
             if node.message.is_empty() { state } else { format!("{state}: {}", node.message) };
         let reasons = fallbacks.remove(node.node.as_str()).map(Vec::from_iter);
-        vec![node.node.clone(), state, reasons.map_or(NOTHING.into(), |reasons| reasons.join(", "))]
+        ((state, reasons.map_or(NOTHING.into(), |reasons| reasons.join(", "))), node.node.as_str())
     });
-    Table { header: &["node", "files", "fallbacks to NCCL"], rows: rows.collect() }
+    let alike = rows.into_group_map().into_iter().sorted_by_key(|(_, nodes)| nodes[0]);
+    let rows = alike.map(|((state, reasons), nodes)| vec![fold_hosts(&nodes), state, reasons]);
+    Table { header: &["nodes", "files", "fallbacks to NCCL"], rows: rows.collect() }
 }
 
 pub fn nodes(nodes: &[v1::Node]) -> Table {
@@ -214,10 +236,33 @@ pub fn nodes(nodes: &[v1::Node]) -> Table {
             "up".into()
         };
         let (gpus, jobs) = (node.gpus.to_string(), node.live_jobs.to_string());
-        vec![node.name.clone(), gpus, node.wiring.clone(), node.device.clone(), jobs, state]
+        let problems =
+            if node.problems.is_empty() { NOTHING.into() } else { node.problems.join("; ") };
+        vec![
+            node.name.clone(),
+            gpus,
+            node.wiring.clone(),
+            node.device.clone(),
+            jobs,
+            state,
+            problems,
+        ]
     };
-    let header = &["node", "GPUs", "wiring", "device", "live jobs", "agent"];
+    let header = &["node", "GPUs", "wiring", "device", "live jobs", "agent", "problems"];
     Table { header, rows: nodes.iter().map(row).collect() }
+}
+
+pub fn nics(nics: &[v1::Nic]) -> Table {
+    let row = |nic: &v1::Nic| {
+        let device = if nic.device.is_empty() { NOTHING } else { &nic.device };
+        let rate = if nic.bandwidth > 0.0 {
+            format!("{:.0} Gb/s", 8.0 * nic.bandwidth)
+        } else {
+            "down".into()
+        };
+        vec![nic.number.to_string(), device.into(), rate]
+    };
+    Table { header: &["NIC", "device", "rate"], rows: nics.iter().map(row).collect() }
 }
 
 fn collective_name(name: &str, root: u32, in_place: bool) -> Vec<String> {

@@ -9,6 +9,7 @@ mod copies;
 pub mod describe;
 mod dispatch;
 mod errors;
+mod fleet;
 mod listener;
 mod lookup;
 mod messages;
@@ -28,6 +29,7 @@ use collsynth_proto::v1::cache_server::CacheServer;
 use collsynth_proto::v1::dispatch_server::DispatchServer;
 use collsynth_proto::v1::planner_server::PlannerServer;
 use collsynth_store::{Changes, Pricer, Store, Usage, continue_trace};
+use collsynth_topology::ClusterNetwork;
 use futures::future::LocalBoxFuture;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -64,6 +66,8 @@ type Reply<T> = Result<tonic::Response<T>, Status>;
 pub struct Config {
     pub engine: Engine,
     pub limits: Limits,
+    /// What jobs are priced on.
+    pub network: ClusterNetwork,
     /// How long an unused entry or a replaced plan is kept.
     pub retention: Duration,
     /// Without tokens, the server's own user and root are operators, as are callers from elsewhere.
@@ -93,6 +97,7 @@ struct Shared {
     store: Store,
     engine: Engine,
     limits: Limits,
+    network: ClusterNetwork,
     resolver: Resolver,
     numberings: Numberings,
     cores: Arc<Semaphore>,
@@ -140,11 +145,12 @@ async fn serve_until_stopped(
     config: Config,
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
-    let Config { engine, limits, retention, tokens, tls } = config;
+    let Config { engine, limits, network, retention, tokens, tls } = config;
     let shared = Arc::new(Shared {
         store,
         engine,
         limits,
+        network,
         resolver: Resolver::default(),
         numberings: Numberings::default(),
         cores: Arc::new(Semaphore::new(

@@ -8,6 +8,7 @@ use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
 use collsynth_store::Stats;
+use collsynth_topology::Part;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -19,6 +20,7 @@ use prost_types::FileDescriptorSet;
 use tonic::Code;
 
 use crate::Shared;
+use crate::fleet::Fleet;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -75,7 +77,7 @@ pub async fn count_call(
 
 impl Metrics {
     /// `stats` is `None` while the database is down.
-    pub fn to_text(&self, stats: Option<Stats>) -> String {
+    pub fn to_text(&self, stats: Option<(Stats, Fleet)>) -> String {
         let mut registry = Registry::with_prefix("collsynth");
         registry.register("calls", "Calls to this server", self.calls.clone());
         registry.register("call_seconds", "The time until an answer began", self.seconds.clone());
@@ -84,8 +86,9 @@ impl Metrics {
             "1 if it answers",
             ConstGauge::new(i64::from(stats.is_some())),
         );
-        if let Some(stats) = stats {
+        if let Some((stats, fleet)) = stats {
             register_stats(&mut registry, &stats);
+            register_problems(&mut registry, &fleet);
         }
         let mut text = String::new();
         encode_registry(&mut text, &registry)
@@ -93,6 +96,17 @@ impl Metrics {
             .expect("a string grows");
         text
     }
+}
+
+fn register_problems(registry: &mut Registry, fleet: &Fleet) {
+    let all = ConstGauge::new(fleet.nodes_with(|_| true) as i64);
+    registry.register("nodes_with_problems", "Nodes that lack a GPU, an NVLink or a NIC", all);
+    let by_part = Family::<Labels<1>, Gauge>::default();
+    for part in Part::ALL {
+        let nodes = fleet.nodes_with(|problem| problem.part == part);
+        by_part.get_or_create(&[("part", part.name().into())]).set(nodes as i64);
+    }
+    registry.register("node_problems", "Those with a problem in this part", by_part);
 }
 
 fn register_stats(registry: &mut Registry, stats: &Stats) {

@@ -32,7 +32,7 @@ pub use crate::changes::{Changes, Waiter};
 pub use crate::database::Database;
 pub use crate::entry::{Entry, Filter, PlanSummary, Stage, State};
 pub use crate::jobs::{JobFilter, NewJob};
-pub use crate::nodes::{Registered, SILENCE};
+pub use crate::nodes::{Health, NodeFilter, Registered, SILENCE};
 pub use crate::operator::Prefix;
 pub use crate::plans::{Author, Candidate, PIECE_BYTES, Published, Unfit};
 pub use crate::prices::Pricer;

@@ -11,6 +11,25 @@ use crate::{Error, Result, Store, jobs};
 /// A node whose agent has not called for this long gets no plans and no runs.
 pub const SILENCE: Duration = Duration::from_secs(15);
 
+/// A node that has been in one condition for this long is no longer held to its past.
+const MEMORY: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// What a node has now, and what it had at its best. The server writes and reads both.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, sqlx::FromRow)]
+pub struct Health {
+    pub condition: String,
+    pub best: String,
+}
+
+/// A node must match every field that is set.
+#[derive(Default)]
+pub struct NodeFilter<'a> {
+    pub name: Option<&'a str>,
+    /// Only nodes whose names come later.
+    pub after: &'a str,
+    pub among: Option<Vec<&'a Health>>,
+}
+
 #[derive(Clone, sqlx::FromRow)]
 pub struct Registered {
     pub name: String,
@@ -21,12 +40,13 @@ pub struct Registered {
 }
 
 impl Store {
-    /// Of `node`, this keeps the GPUs and the wiring. If the topology has changed, `judge` gets the
+    /// Of `node`, this keeps the GPUs and the wiring. `health` gets the node's best so far. If the topology has changed, `judge` gets the
     /// old one, and makes what objects to the plans of live jobs that no longer fit.
     pub async fn register_node<Objection>(
         &self,
         call: &v1::RegisterNodeRequest,
         node: &v1::Node,
+        health: impl FnOnce(&str) -> Health,
         judge: impl FnOnce(&[u8]) -> Objection,
     ) -> Result<()>
     where
@@ -38,14 +58,16 @@ impl Store {
         let topology = call.topology.as_ref().map(Message::encode_to_vec).unwrap_or_default();
         let mut transaction = self.pool.begin().await?;
         // This locks the row, and returns it as it was.
-        let (old, agent, host, silent): (Vec<u8>, String, String, bool) = sqlx::query_as(
+        let (old, agent, host, silent, best): (Vec<u8>, String, String, bool, String) = sqlx::query_as(
             "insert into nodes (name, topology, gpus, wiring, device) values ($1, $2, 0, '', '')
             on conflict (name) do update set gpus = nodes.gpus
-            returning topology, agent, host, seen_at <= now() - $3",
+            returning topology, agent, host, seen_at <= now() - $3,
+                case when condition_since > now() - $4 then best else condition end",
         )
         .bind(name)
         .bind(&topology)
         .bind(SILENCE)
+        .bind(MEMORY)
         .fetch_one(&mut *transaction)
         .await?;
         let is_known = !agent.is_empty() && !call.agent.is_empty();
@@ -53,9 +75,11 @@ impl Store {
         if !silent && !is_same_agent {
             return Err(Error::NameTaken { node: name.into(), host });
         }
+        let Health { condition, best } = health(&best);
         sqlx::query(
             "update nodes set topology = $2, gpus = $3, wiring = $4, device = $5, agent = $6, host = $7,
-                seen_at = now()
+                seen_at = now(), condition = $8, best = $9,
+                condition_since = case when condition = $8 then condition_since else now() end
             where name = $1",
         )
         .bind(name)
@@ -65,6 +89,8 @@ impl Store {
         .bind(&call.device)
         .bind(&call.agent)
         .bind(&call.host)
+        .bind(condition)
+        .bind(best)
         .execute(&mut *transaction)
         .await?;
         if old != topology {
@@ -88,27 +114,65 @@ impl Store {
         Ok(nodes.bind(names).bind(SILENCE).fetch_all(&self.pool).await?)
     }
 
-    /// By name, starting after `after`.
-    pub async fn nodes(&self, after: &str, limit: usize) -> Result<Vec<v1::Node>> {
-        type Row = (String, i32, String, String, bool, i64, DateTime<Utc>);
+    /// How many nodes are in each state of health.
+    pub async fn fleet(&self) -> Result<Vec<(Health, usize)>> {
+        let rows = sqlx::query_as(
+            "select condition, case when condition_since > now() - $1 then best else condition end,
+                count(*)
+            from nodes group by 1, 2",
+        );
+        let rows: Vec<(_, _, i64)> = rows.bind(MEMORY).fetch_all(&self.pool).await?;
+        let counted = |(condition, best, nodes)| (Health { condition, best }, nodes as usize);
+        Ok(rows.into_iter().map(counted).collect())
+    }
+
+    /// By name. They have neither problems nor NICs, which follow from their health.
+    pub async fn nodes(
+        &self,
+        filter: &NodeFilter<'_>,
+        limit: usize,
+    ) -> Result<Vec<(v1::Node, Health)>> {
+        type Row = (String, i32, String, String, bool, i64, DateTime<Utc>, String, String);
+        let among = |field: fn(&Health) -> &str| {
+            filter.among.as_ref().map(|all| Vec::from_iter(all.iter().map(|health| field(health))))
+        };
         let rows: Vec<Row> = sqlx::query_as(
             "select name, gpus, wiring, device, seen_at <= now() - $3, (
                 select count(*) from job_nodes n join jobs on id = job
                 where node = name and not n.released and ends_at > now()
-            ), seen_at
-            from nodes where name > $1 order by name limit $2",
+            ), seen_at, condition, past
+            from nodes, lateral (
+                select case when condition_since > now() - $4 then best else condition end as past
+            ) remembered
+            where name > $1 and ($5::text is null or name = $5)
+                and ($6::text[] is null or (condition, past) in (select * from unnest($6, $7::text[])))
+            order by name limit $2",
         )
-        .bind(after)
+        .bind(filter.after)
         .bind(limit as i64)
         .bind(SILENCE)
+        .bind(MEMORY)
+        .bind(filter.name)
+        .bind(among(|health| &health.condition))
+        .bind(among(|health| &health.best))
         .fetch_all(&self.pool)
         .await?;
-        let nodes = rows.into_iter().map(|(name, gpus, wiring, device, silent, jobs, seen_at)| {
+        let node = |(name, gpus, wiring, device, silent, jobs, seen_at, condition, best): Row| {
             let seen_time = Some(SystemTime::from(seen_at).into());
             let (gpus, live_jobs) = (gpus as u32, jobs as u32);
-            v1::Node { name, gpus, wiring, device, silent, live_jobs, seen_time }
-        });
-        Ok(nodes.collect())
+            let node = v1::Node {
+                name,
+                gpus,
+                wiring,
+                device,
+                silent,
+                live_jobs,
+                seen_time,
+                ..Default::default()
+            };
+            (node, Health { condition, best })
+        };
+        Ok(rows.into_iter().map(node).collect())
     }
 
     /// Notes that the agent lives, and how far it is with its jobs. One that was silent must

@@ -11,9 +11,11 @@ enum Status : int {
     OK = 0,
     UNINITIALIZED = 1,
     INVALID_ARGUMENT = 2,
+    NO_PERMISSION = 4,
     NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
+    GPU_IS_LOST = 15,
     VERSION_MISMATCH = 25,
 };
 
@@ -25,14 +27,22 @@ struct Device {
 
 std::atomic<int> users;
 
+int gpu_of(const Device* device) { return device - devices; }
+
+Status check_library() { return users ? OK : UNINITIALIZED; }
+
+// A GPU that falls off the bus may still have a handle, on which every query fails.
 Status check(const Device* device, unsigned link = 0) {
     if (users == 0) return UNINITIALIZED;
-    return device >= devices && device < devices + GPUS_PER_NODE && link < NVLINKS
-               ? OK
-               : INVALID_ARGUMENT;
+    if (device < devices || device >= devices + GPUS_PER_NODE || link >= NVLINKS) {
+        return INVALID_ARGUMENT;
+    }
+    return gpu_of(device) == knob("STAND_IN_LOST_GPU", -1) ? GPU_IS_LOST : OK;
 }
 
-int gpu_of(const Device* device) { return device - devices; }
+Status check_access(int gpu) {
+    return gpu == knob("STAND_IN_FORBIDDEN_GPU", -1) ? NO_PERMISSION : check_library();
+}
 
 template <class T> Status answer(Status status, T* to, const T& value) {
     if (status != OK || !to) return status ? status : INVALID_ARGUMENT;
@@ -69,7 +79,7 @@ struct FabricInfo {
 
 template <class Matches> Status find(Device** device, Matches matches) {
     for (int gpu = 0; gpu < GPUS_PER_NODE; ++gpu) {
-        if (matches(gpu)) return answer(check(devices), device, devices + gpu);
+        if (matches(gpu)) return answer(check_access(gpu), device, devices + gpu);
     }
     return users ? NOT_FOUND : UNINITIALIZED;
 }
@@ -88,16 +98,16 @@ const char* nvmlErrorString(Status status) {
 }
 
 Status nvmlSystemGetDriverVersion(char* version, unsigned length) {
-    return answer_text(check(devices), version, length, "595.00.00");
+    return answer_text(check_library(), version, length, "595.00.00");
 }
 
 Status nvmlDeviceGetCount_v2(unsigned* count) {
-    return answer<unsigned>(check(devices), count, GPUS_PER_NODE);
+    return answer<unsigned>(check_library(), count, GPUS_PER_NODE);
 }
 
 Status nvmlDeviceGetHandleByIndex_v2(unsigned index, Device** device) {
     if (index >= GPUS_PER_NODE) return INVALID_ARGUMENT;
-    return answer(check(devices), device, devices + index);
+    return answer(check_access(index), device, devices + index);
 }
 
 Status nvmlDeviceGetHandleByPciBusId_v2(const char* id, Device** device) {
@@ -144,7 +154,8 @@ Status nvmlDeviceGetTopologyCommonAncestor(Device* one, Device* other, unsigned*
 }
 
 Status nvmlDeviceGetNvLinkState(Device* device, unsigned link, unsigned* is_active) {
-    return answer(check(device, link), is_active, 1u);
+    const bool is_down = gpu_of(device) == knob("STAND_IN_WEAK_GPU", -1) && link % 3 == 0;
+    return answer<unsigned>(check(device, link), is_active, !is_down);
 }
 
 Status nvmlDeviceGetNvLinkRemoteDeviceType(Device* device, unsigned link, unsigned* type) {

@@ -6,16 +6,15 @@ mod tables;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
-use collsynth_model::{Calibration, Kind, LinkKind, Topology, Wiring, format_size};
+use collsynth_model::{Calibration, Kind, LinkKind, Topology, format_size};
 use collsynth_simulate::{Measured, NcclModel, calibrate};
-use collsynth_topology::Loaded;
 use itertools::{Itertools, izip};
 use serde_json::json;
 
 use self::tables::Table;
 use crate::failure::{Answer, Blame, Failure, Outcome};
-use crate::output::{print_json, print_table, takes_stdout};
-use crate::topology::{TopologyArguments, write_topology};
+use crate::output::{print_json, print_table, takes_stdout, write_file};
+use crate::topology::TopologyArguments;
 
 /// Past this median error, the fit has not explained the measurements.
 const POOR_FIT: f64 = 0.25;
@@ -46,11 +45,10 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     let before = topology.wiring().calibration;
     let fit = calibrate(&measured, before);
     let after = fit.or(before);
-    let calibrated = Topology::new(Wiring { calibration: after, ..topology.wiring().clone() })
-        .could_not_finish()?;
+    let loaded = loaded.calibrated(after).could_not_finish()?;
     warn_of_doubts(fit, &measured, median_error(&measured, after));
     if let Some(path) = &arguments.output {
-        write_topology(path, &Loaded { topology: calibrated.clone(), ..loaded })?;
+        write_file(path, loaded.to_json().as_bytes())?;
     }
     if takes_stdout([&arguments.output]) {
         return Ok(Answer::Done);
@@ -77,7 +75,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
         }));
         return Ok(Answer::Done);
     }
-    let rows = izip!(FIGURES, in_force(&topology), in_force(&calibrated), fitted(fit));
+    let rows = izip!(FIGURES, in_force(&topology), in_force(&loaded.topology), fitted(fit));
     let rows = rows.take(if topology.domains() > 1 { 4 } else { 2 });
     let rows = rows.map(|(name, before, after, fitted)| {
         let note = if fitted.is_some() { "" } else { " (not fitted)" };

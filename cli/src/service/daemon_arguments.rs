@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use collsynth_model::{MAX_RANKS, parse_size};
+use collsynth_model::{Fabric, MAX_RANKS, parse_size};
 use collsynth_server::{Engine, Limits, Tls, Tokens};
+use collsynth_topology::{ClusterNetwork, load_network, parse_ratio};
 use humantime::parse_duration;
 
 use crate::parse::parse_time_limit;
@@ -38,6 +39,8 @@ pub struct ServeArguments {
     retention: Duration,
     #[command(flatten)]
     pub solver: SolverArguments,
+    #[command(flatten)]
+    network: NetworkArguments,
     #[command(flatten)]
     limits: LimitArguments,
     #[command(flatten)]
@@ -92,6 +95,21 @@ struct LimitArguments {
 }
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "The network that jobs are priced on")]
+struct NetworkArguments {
+    /// One switch, rails, or Slurm's topology.conf or topology.yaml. FILE:NAME takes one of the
+    /// latter's topologies
+    #[arg(long, env = "COLLSYNTH_NETWORK", value_name = "flat|rails|FILE", default_value = "flat")]
+    network: String,
+    /// Of the leaf switches, such as 2:1; further ratios are for the levels above
+    #[arg(long, value_name = "RATIO", value_delimiter = ',', value_parser = parse_ratio)]
+    oversubscription: Vec<f64>,
+    /// Its kind, which sets the cost of a message [default: what the agents find]
+    #[arg(long, value_name = "infiniband|roce|efa|slingshot|tcp")]
+    fabric: Option<Fabric>,
+}
+
+#[derive(clap::Args)]
 #[command(next_help_heading = "Access")]
 struct AccessArguments {
     /// Who may call: lines of `ROLE TOKEN`, where ROLE is agent, scheduler or operator
@@ -130,7 +148,12 @@ impl ServeArguments {
                 || format!("cannot use {} with {}", certificates.display(), key.display());
             Tls::new(read(certificates)?.as_bytes(), read(key)?.as_bytes()).with_context(unusable)
         });
+        let NetworkArguments { network, oversubscription, fabric } = &self.network;
+        let (shape, oversubscription) = (load_network(network)?, oversubscription.clone());
+        let network = ClusterNetwork { shape, oversubscription, fabric: *fabric };
+        network.check()?;
         Ok(collsynth_server::Config {
+            network,
             engine: Engine {
                 pricer: collsynth_worker::PRICER,
                 check: |request| collsynth_solve::check(request).map_err(|error| error.to_string()),

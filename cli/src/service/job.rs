@@ -132,6 +132,7 @@ fn print_job(job: &v1::Job, json: bool) {
     print_all_described([
         summary,
         describe::bindings(job),
+        describe::gain(job),
         describe::staging(job),
         describe::runs(&job.runs),
     ]);

@@ -34,6 +34,10 @@ pub struct SpecArguments {
     /// A set of groups that run at once, such as experts=0,2/1,3. It replaces a set of that name
     #[arg(long, value_name = "SET=RANKS/RANKS", value_parser = parse_set)]
     groups: Vec<v1::GroupSet>,
+    /// Promise that the groups of this set make the same calls in the same order. They can then use
+    /// each other's NICs. Repeat it
+    #[arg(long, value_name = "SET", value_delimiter = ',')]
+    lockstep: Vec<String>,
     /// Such as allreduce:1M..256M for all ranks, dp:allgather:64M, or broadcast@2:4K for root 2
     #[arg(long, value_name = "[SET:]COLLECTIVE:SIZES", value_parser = parse_need)]
     #[arg(required_unless_present = "profile")]
@@ -66,9 +70,15 @@ impl SpecArguments {
         let twice = sets.iter().map(|set| &set.name).duplicates().next();
         twice.map_or(Ok(()), |name| Err(anyhow!("--groups names the set `{name}` twice")))?;
         let names = sets.iter().map(|set| &set.name).join(", ");
+        let place = |sets: &[v1::GroupSet], name: &str| {
+            let place = sets.iter().position(|set| set.name == name.trim());
+            place.ok_or_else(|| anyhow!("there is no set `{name}`, only {names}"))
+        };
         for (name, need) in &self.need {
-            let set = sets.iter_mut().find(|set| set.name == *name);
-            set.ok_or_else(|| anyhow!("there is no set `{name}`, only {names}"))?.needs.push(*need);
+            place(&sets, name).map(|at| sets[at].needs.push(*need))?;
+        }
+        for name in &self.lockstep {
+            place(&sets, name).map(|at| sets[at].lockstep = true)?;
         }
         for (group, need) in
             self.profile.as_deref().map(read_needs).transpose()?.unwrap_or_default()
@@ -117,7 +127,7 @@ impl SpecArguments {
 }
 
 fn set(name: &str, groups: Vec<v1::Group>) -> v1::GroupSet {
-    v1::GroupSet { name: name.into(), groups, needs: Vec::new() }
+    v1::GroupSet { name: name.into(), groups, ..Default::default() }
 }
 
 fn parse_places(text: &str) -> anyhow::Result<Vec<v1::Place>> {

@@ -9,7 +9,7 @@ use collsynth_topology::parse_gpus;
 
 use super::paging::{PageArguments, print_page};
 use crate::failure::{Answer, Outcome};
-use crate::output::{print_described, print_json, spinner};
+use crate::output::{print_all_described, print_described, print_json, spinner};
 use crate::parse::List;
 use crate::remote::ServerArguments;
 use collsynth_proto::objects;
@@ -18,8 +18,17 @@ use collsynth_proto::objects;
 pub enum Command {
     /// List the nodes whose agents have registered
     List {
+        /// Only those with a problem, or with one that has this text, such as NIC
+        #[arg(long, value_name = "TEXT", num_args = 0..=1, default_missing_value = "", alias = "problem")]
+        problems: Option<String>,
         #[command(flatten)]
         page: PageArguments,
+        #[command(flatten)]
+        server: ServerArguments,
+    },
+    /// Print a node's problems and its NICs
+    Show {
+        node: String,
         #[command(flatten)]
         server: ServerArguments,
     },
@@ -45,14 +54,25 @@ fn parse_list(text: &str) -> anyhow::Result<Vec<u32>> {
 
 pub async fn run(command: Command, json: bool) -> Outcome {
     match command {
-        Command::List { page, server } => {
+        Command::List { problems, page, server } => {
             let call = v1::ListNodesRequest {
                 page_size: page.limit,
                 page_token: page.page.unwrap_or_default(),
+                problem: problems,
             };
             let page = server.connect().await?.list_nodes(call).await?;
             let objects = page.nodes.iter().map(objects::node);
             print_page("nodes", objects, describe::nodes(&page.nodes), &page.next_page_token, json);
+            Ok(Answer::Done)
+        }
+        Command::Show { node, server } => {
+            match server.connect().await?.node(&node).await? {
+                node if json => print_json(&objects::node(&node)),
+                node => print_all_described([
+                    describe::nodes(std::slice::from_ref(&node)),
+                    describe::nics(&node.nics),
+                ]),
+            }
             Ok(Answer::Done)
         }
         Command::Run { node, id, gpus, timeout, server } => {

@@ -44,7 +44,7 @@ pub fn run(mut arguments: Arguments, json: bool) -> Outcome {
     let topology = &loaded.topology;
     check_connected(&loaded)?;
     if let Some(path) = &arguments.output {
-        super::write::write_topology(path, &loaded)?;
+        write_file(path, loaded.to_json().as_bytes())?;
     }
     if let Some(path) = &arguments.plot {
         write_file(path, draw(topology).as_bytes())?;

@@ -2,8 +2,6 @@
 
 mod arguments;
 mod describe;
-mod write;
 
 pub use arguments::{OptionalTopology, TopologyArguments};
 pub use describe::{Arguments, run};
-pub use write::write_topology;

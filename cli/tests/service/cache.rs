@@ -120,7 +120,7 @@ async fn bad_requests_are_refused_with_their_cause_and_store_nothing() {
         let source = v1::TopologySource { source: Some(source), ..Default::default() };
         v1::Request { machine: Some(Machine::TopologySource(source)), ..good.clone() }
     };
-    let rooted = v1::Collective { kind: v1::Kind::Broadcast.into(), root: 3, custom: None };
+    let rooted = v1::Collective { kind: v1::Kind::Broadcast.into(), root: 3, ..Default::default() };
     let sketch =
         r#"{"nnodes": 1, "intranode_sketch": {"strategy": "none"}, "symmetry_offsets": [[1, 2]]}"#;
     for (request, cause) in [

@@ -33,6 +33,7 @@ async fn a_call_whose_reply_is_lost_can_be_repeated() {
         name: "all".into(),
         groups: vec![v1::Group { ranks: vec![0, 1, 2] }],
         needs: vec![need],
+        lockstep: false,
     };
     let ranks = (0..3).map(|gpu| v1::Place { node: "a".into(), gpu }).collect();
     let runtime = v1::Runtime::Torch.into();

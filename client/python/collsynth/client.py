@@ -61,6 +61,9 @@ class GroupSet:
     name: str
     groups: Sequence[Sequence[int]]
     needs: Sequence[Need]
+    _: KW_ONLY
+    lockstep: bool = False
+    """A promise that they also make them in the same order, and so may use each other's NICs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,7 +183,7 @@ class Client:
         spec = {
             "ranks": ranks,
             "sets": [
-                (each.name, each.groups, [_need(n) for n in each.needs]) for each in group_sets
+                (each.name, each.groups, [_need(n) for n in each.needs], each.lockstep) for each in group_sets
             ],
             "runtime": runtime,
             "prefer_plans": prefer_plans,

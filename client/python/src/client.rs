@@ -53,7 +53,7 @@ struct Question {
 #[pyo3(from_item_all)]
 struct JobSpec {
     ranks: Vec<(String, u32)>,
-    sets: Vec<(String, Vec<Vec<u32>>, Vec<Need>)>,
+    sets: Vec<(String, Vec<Vec<u32>>, Vec<Need>, bool)>,
     runtime: String,
     prefer_plans: bool,
     lifetime: Option<f64>,
@@ -129,11 +129,12 @@ impl Connection {
             let kind = collective.parse::<Kind>().map_err(bad_value)?.to_wire();
             Ok(v1::Need { kind, root, in_place: false, min_size, max_size })
         };
-        let sets = spec.sets.into_iter().map(|(name, groups, needs)| {
+        let sets = spec.sets.into_iter().map(|(name, groups, needs, lockstep)| {
             let groups = groups.into_iter().map(|ranks| v1::Group { ranks }).collect();
             Ok(v1::GroupSet {
                 name,
                 groups,
+                lockstep,
                 needs: needs.into_iter().map(need).collect::<PyResult<_>>()?,
             })
         });

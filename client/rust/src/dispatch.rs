@@ -70,6 +70,11 @@ impl Client {
         self.reply(self.dispatch().list_nodes(call).await)
     }
 
+    pub async fn node(&self, name: &str) -> Result<v1::Node, Error> {
+        let call = v1::GetNodeRequest { node: name.into() };
+        Ok(self.reply(self.dispatch().get_node(call).await)?.node.unwrap_or_default())
+    }
+
     /// Waits for the run to end.
     pub async fn run_plan(&self, call: v1::RunPlanRequest) -> Result<v1::Run, Error> {
         self.reply(self.dispatch().run_plan(call).await)?.run.ok_or(Error::Incomplete)

@@ -4,6 +4,9 @@
 //! output part per rank. Every part that matters has an *address*. An output part must end up as
 //! the sum of the input parts at its address on its *contributors*; with one contributor that is
 //! a copy.
+//!
+//! Groups *in lockstep* each run the same collective, and are planned as one. Each group has
+//! consecutive ranks, and addresses of its own.
 
 use std::fmt;
 use std::ops::Range;
@@ -54,6 +57,10 @@ impl Kind {
             Kind::Custom => "custom",
         }
     }
+
+    /// Those that groups in lockstep can run as one.
+    pub const IN_LOCKSTEP: [Kind; 4] =
+        [Kind::Allgather, Kind::ReduceScatter, Kind::Allreduce, Kind::Alltoall];
 
     /// Whether each result is a sum over all ranks.
     pub fn sums(self) -> bool {
@@ -143,6 +150,10 @@ pub enum CollectiveError {
     Ranks(usize),
     #[error("root {root} is out of range: the ranks are 0 to {}", ranks - 1)]
     Root { root: Rank, ranks: usize },
+    #[error("groups in lockstep can run allgather, reduce-scatter, allreduce or alltoall, not {0}")]
+    NotInLockstep(Kind),
+    #[error("{ranks} ranks cannot be {groups} equal groups")]
+    Groups { ranks: usize, groups: usize },
     #[error("the custom collective is not well formed: {0}")]
     Custom(String),
 }
@@ -152,6 +163,8 @@ pub enum CollectiveError {
 pub struct Collective {
     kind: Kind,
     ranks: usize,
+    /// Less than `ranks` only for groups in lockstep.
+    group_size: usize,
     root: Rank,
     custom: Option<Arc<Custom>>,
 }
@@ -167,14 +180,32 @@ impl Collective {
             return Err(CollectiveError::Root { root, ranks });
         }
         let root = if kind.has_root() { root } else { 0 };
-        Ok(Self { kind, ranks, root, custom: None })
+        Ok(Self { kind, ranks, group_size: ranks, root, custom: None })
+    }
+
+    /// `ranks` counts those of all groups.
+    pub fn in_lockstep(kind: Kind, ranks: usize, groups: usize) -> Result<Self, CollectiveError> {
+        if !Kind::IN_LOCKSTEP.contains(&kind) {
+            return Err(CollectiveError::NotInLockstep(kind));
+        }
+        let whole = Self::new(kind, ranks, 0)?;
+        if !ranks.is_multiple_of(groups) {
+            return Err(CollectiveError::Groups { ranks, groups });
+        }
+        Ok(Self { group_size: ranks / groups, ..whole })
     }
 
     pub fn custom(custom: Custom) -> Result<Self, CollectiveError> {
         let ranks = custom.inputs.len();
         check_ranks(ranks)?;
         custom.check().map_err(CollectiveError::Custom)?;
-        Ok(Self { kind: Kind::Custom, ranks, root: 0, custom: Some(Arc::new(custom)) })
+        Ok(Self {
+            kind: Kind::Custom,
+            ranks,
+            group_size: ranks,
+            root: 0,
+            custom: Some(Arc::new(custom)),
+        })
     }
 
     pub fn kind(&self) -> Kind {
@@ -182,11 +213,36 @@ impl Collective {
     }
 
     pub fn name(&self) -> &str {
-        self.definition().map_or(self.kind.name(), |custom| &custom.name)
+        match (self.definition(), self.kind) {
+            (Some(custom), _) => &custom.name,
+            (_, kind) if !self.is_in_lockstep() => kind.name(),
+            (_, Kind::Allgather) => "allgather in lockstep",
+            (_, Kind::ReduceScatter) => "reduce-scatter in lockstep",
+            (_, Kind::Allreduce) => "allreduce in lockstep",
+            _ => "alltoall in lockstep",
+        }
     }
 
     pub fn ranks(&self) -> usize {
         self.ranks
+    }
+
+    pub fn is_in_lockstep(&self) -> bool {
+        self.group_size < self.ranks
+    }
+
+    pub fn groups(&self) -> usize {
+        self.ranks / self.group_size
+    }
+
+    pub fn group_size(&self) -> usize {
+        self.group_size
+    }
+
+    /// The ranks of this rank's group.
+    pub fn group_of(&self, rank: Rank) -> Range<Rank> {
+        let first = rank - rank % self.group_size;
+        first..first + self.group_size
     }
 
     /// 0 for a collective that has no root.
@@ -202,7 +258,7 @@ impl Collective {
     pub fn input_parts(&self) -> usize {
         match (self.definition(), self.kind) {
             (Some(custom), _) => custom.inputs[0].len(),
-            (_, Kind::ReduceScatter | Kind::Alltoall | Kind::Scatter) => self.ranks,
+            (_, Kind::ReduceScatter | Kind::Alltoall | Kind::Scatter) => self.group_size,
             _ => 1,
         }
     }
@@ -210,7 +266,7 @@ impl Collective {
     pub fn output_parts(&self) -> usize {
         match (self.definition(), self.kind) {
             (Some(custom), _) => custom.outputs[0].len(),
-            (_, Kind::Allgather | Kind::Alltoall | Kind::Gather) => self.ranks,
+            (_, Kind::Allgather | Kind::Alltoall | Kind::Gather) => self.group_size,
             _ => 1,
         }
     }
@@ -234,8 +290,8 @@ impl Collective {
             (Some(custom), _) => {
                 custom.inputs.iter().flatten().flatten().max().map_or(0, |a| a + 1)
             }
-            (_, Kind::Alltoall) => self.ranks * self.ranks,
-            _ => self.parts(),
+            (_, Kind::Alltoall) => self.ranks * self.group_size,
+            _ => self.groups() * self.parts(),
         }
     }
 
@@ -243,8 +299,9 @@ impl Collective {
     pub fn input_address(&self, rank: Rank, part: usize) -> Option<usize> {
         match self.kind {
             Kind::Allgather | Kind::Gather => Some(rank),
-            Kind::ReduceScatter | Kind::Allreduce | Kind::Reduce | Kind::Scan => Some(part),
-            Kind::Alltoall => Some(rank * self.ranks + part),
+            Kind::ReduceScatter => Some(self.group_of(rank).start + part),
+            Kind::Allreduce | Kind::Reduce | Kind::Scan => Some(rank / self.group_size),
+            Kind::Alltoall => Some(rank * self.group_size + part),
             Kind::Broadcast | Kind::Scatter => (rank == self.root).then_some(part),
             Kind::Custom => self.definition()?.inputs[rank][part],
         }
@@ -252,10 +309,12 @@ impl Collective {
 
     /// `None` where the collective does not write this output part.
     pub fn output_address(&self, rank: Rank, part: usize) -> Option<usize> {
+        let first = self.group_of(rank).start;
         match self.kind {
-            Kind::Allgather | Kind::Allreduce | Kind::Broadcast | Kind::Scan => Some(part),
+            Kind::Allgather => Some(first + part),
+            Kind::Allreduce | Kind::Broadcast | Kind::Scan => Some(rank / self.group_size),
             Kind::ReduceScatter | Kind::Scatter => Some(rank),
-            Kind::Alltoall => Some(part * self.ranks + rank),
+            Kind::Alltoall => Some((first + part) * self.group_size + rank - first),
             Kind::Reduce | Kind::Gather => (rank == self.root).then_some(part),
             Kind::Custom => Some(self.definition()?.outputs[rank][part].as_ref()?.address),
         }
@@ -272,9 +331,14 @@ impl Collective {
 
     /// Each rank and output part that has this address.
     pub fn outputs_at(&self, address: usize) -> impl Iterator<Item = (Rank, usize)> {
-        let only = |one: usize| one..one + 1;
+        let (only, size) = (|one: usize| one..one + 1, self.group_size);
         let (ranks, parts) = match self.kind {
-            Kind::Alltoall => (only(address % self.ranks), only(address / self.ranks)),
+            Kind::Alltoall => {
+                let (sender, receiver) = (address / size, address % size);
+                (only(self.group_of(sender).start + receiver), only(sender % size))
+            }
+            Kind::Allgather => (self.group_of(address), only(address % size)),
+            Kind::Allreduce => (self.group_of(address * size), only(0)),
             Kind::ReduceScatter | Kind::Scatter => (only(address), only(0)),
             Kind::Custom => (0..self.ranks, 0..self.output_parts()),
             _ => (0..self.ranks, only(address)),
@@ -289,12 +353,15 @@ impl Collective {
             let output = custom.outputs[rank][part].as_ref();
             return Contributors::Listed(output.map_or(&[], |output| &output.contributors));
         }
+        let group = self.group_of(rank);
         Contributors::Span(match self.kind {
             _ if self.output_address(rank, part).is_none() => 0..0,
-            Kind::Allgather | Kind::Gather | Kind::Alltoall => part..part + 1,
+            Kind::Allgather | Kind::Gather | Kind::Alltoall => {
+                group.start + part..group.start + part + 1
+            }
             Kind::Broadcast | Kind::Scatter => self.root..self.root + 1,
             Kind::Scan => 0..rank + 1,
-            _ => 0..self.ranks,
+            _ => group,
         })
     }
 
@@ -302,8 +369,8 @@ impl Collective {
     /// which a rank's input and its output start in it.
     pub fn in_place_starts(&self, rank: Rank) -> (usize, usize) {
         match self.kind {
-            Kind::Allgather | Kind::Gather => (rank, 0),
-            Kind::ReduceScatter | Kind::Scatter => (0, rank),
+            Kind::Allgather | Kind::Gather => (rank % self.group_size, 0),
+            Kind::ReduceScatter | Kind::Scatter => (0, rank % self.group_size),
             _ => (0, 0),
         }
     }
@@ -389,6 +456,29 @@ mod tests {
         assert_eq!(outputs(Kind::Gather, 2, 0), []);
         assert_eq!(outputs(Kind::Scatter, 2, 1), [200]);
         assert_eq!(outputs(Kind::Scan, 0, 1), [11]);
+    }
+
+    #[test]
+    fn each_group_in_lockstep_gets_what_it_would_alone() {
+        for kind in Kind::IN_LOCKSTEP {
+            let alone = Collective::new(kind, 3, 0).unwrap();
+            let tied = Collective::in_lockstep(kind, 6, 2).unwrap();
+            assert_eq!((tied.parts(), tied.addresses()), (alone.parts(), 2 * alone.addresses()));
+            for (rank, part) in
+                (0..6).flat_map(|rank| (0..tied.output_parts()).map(move |it| (rank, it)))
+            {
+                let terms = |of: &Collective, rank, first: Rank| {
+                    let address = of.output_address(rank, part).unwrap();
+                    assert!(of.outputs_at(address).any(|it| it == (rank, part)));
+                    let term = |from: Rank| (from - first, of.input_part(from, address).unwrap());
+                    Vec::from_iter(of.contributors(rank, part).map(term))
+                };
+                assert_eq!(terms(&tied, rank, rank / 3 * 3), terms(&alone, rank % 3, 0));
+                assert_eq!(tied.in_place_starts(rank), alone.in_place_starts(rank % 3));
+            }
+        }
+        assert!(Collective::in_lockstep(Kind::Broadcast, 6, 2).is_err());
+        assert!([0, 4].iter().all(|&it| Collective::in_lockstep(Kind::Allgather, 6, it).is_err()));
     }
 
     #[test]

@@ -53,6 +53,13 @@ pub fn groups(topology: &Topology, joins: impl Fn(&Route) -> bool) -> Vec<Vec<Ra
     groups
 }
 
+/// The GPUs of each domain, in rising order.
+pub fn domains(topology: &Topology) -> Vec<Vec<Rank>> {
+    let mut members = vec![Vec::new(); topology.domains()];
+    (0..topology.gpus()).for_each(|gpu| members[topology.domain_of(gpu)].push(gpu));
+    members
+}
+
 /// The groups of GPUs that reach each other without the network.
 pub fn islands(topology: &Topology) -> Vec<Vec<Rank>> {
     groups(topology, |route| route.kind != LinkKind::Network)

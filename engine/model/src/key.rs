@@ -235,6 +235,10 @@ impl Encoder {
     fn collective(&mut self, collective: &Collective) {
         self.text(collective.kind().name());
         self.index(collective.root());
+        if collective.is_in_lockstep() {
+            self.text("lockstep");
+            self.index(collective.groups());
+        }
         let Some(custom) = collective.definition() else { return };
         self.text(&custom.name);
         self.list(&custom.inputs, |encoder, parts| {

@@ -19,12 +19,14 @@ pub struct Canonical {
 }
 
 /// The request in the canonical numbering, and for each of its ranks the rank that it had. `None`
-/// with a sketch, which names GPUs by their numbers, and for a large one.
+/// with a sketch or groups in lockstep, which name GPUs by their numbers, and for a large one.
 pub fn canonical_request(request: &Request) -> Option<(Request, Vec<Rank>)> {
     let (kind, gpus) = (request.collective.kind(), request.topology.gpus());
-    let collective = Collective::new(kind, gpus, 0)
-        .ok()
-        .filter(|_| request.sketch.is_none() && gpus <= MOST_GPUS_OF_A_REQUEST)?;
+    let collective = Collective::new(kind, gpus, 0).ok().filter(|_| {
+        request.sketch.is_none()
+            && !request.collective.is_in_lockstep()
+            && gpus <= MOST_GPUS_OF_A_REQUEST
+    })?;
     let root = kind.has_root().then(|| request.collective.root());
     let Canonical { topology, original } = canonical(&request.topology, root);
     Some((Request { topology, collective, ..request.clone() }, original))

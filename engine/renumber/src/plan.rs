@@ -20,7 +20,8 @@ pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, Targe
         return Ok(plan);
     }
     let plan = plan.into_inner();
-    if !Kind::STANDARD.contains(&plan.request.collective.kind()) {
+    let old = &plan.request.collective;
+    if !Kind::STANDARD.contains(&old.kind()) || old.is_in_lockstep() {
         return Err(TargetError::Lacks("its collective does not treat all ranks alike"));
     }
     plan.schedule.iter().try_for_each(|it| collsynth_compile::check(it, &plan.request.topology))?;

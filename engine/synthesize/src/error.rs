@@ -13,6 +13,11 @@ pub enum SynthesisError {
     NeedsExactSearch(String),
     #[error("the method `{0}` has no plan for this collective on this topology")]
     MethodDoesNotFit(String),
+    #[error(
+        "groups in lockstep need the runtime `agent`, no sketch, and several nodes on which each \
+         group has equally many GPUs that all reach each other"
+    )]
+    NotInLockstep,
     #[error("the method `{0}` cannot obey a sketch: leave out one of the two")]
     IgnoresSketch(String),
     #[error("no plan was found within the limits of the runtime `{0}`: {1}")]

@@ -13,7 +13,7 @@ use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
 
 use crate::SynthesisError;
-use crate::methods::{Given, METHODS, Method, Overlay, Rails};
+use crate::methods::{Given, Lockstep, METHODS, Method, Overlay, Rails};
 use crate::search::{Effort, Ending, Found, Search, Trace};
 
 /// A plan within this factor of its bound is not searched further.
@@ -25,6 +25,9 @@ const NEAR_ENOUGH: f64 = 1.2;
 pub fn check(methods: &[&dyn Method], request: &Request) -> Result<(), SynthesisError> {
     if !Kind::STANDARD.contains(&request.collective.kind()) {
         return Err(SynthesisError::NeedsExactSearch(request.collective.name().into()));
+    }
+    if request.collective.is_in_lockstep() && !Lockstep.takes(request) {
+        return Err(SynthesisError::NotInLockstep);
     }
     target_of(request.runtime).admit(request)?;
     if let Some(sketch) = &request.sketch {
@@ -38,7 +41,7 @@ pub fn check(methods: &[&dyn Method], request: &Request) -> Result<(), Synthesis
         if request.sketch.is_some() && !method.obeys_sketches() {
             return Err(SynthesisError::IgnoresSketch(name));
         }
-        if !method.takes(request) {
+        if !takes(*method, request) {
             return Err(SynthesisError::MethodDoesNotFit(name));
         }
     }
@@ -133,7 +136,11 @@ fn has_turn(method: &dyn Method, request: &Request) -> bool {
         (None, Some(_)) => method.obeys_sketches(),
         (None, None) => method.is_worthwhile(request),
     };
-    is_wanted && method.takes(request)
+    is_wanted && takes(method, request)
+}
+
+fn takes(method: &dyn Method, request: &Request) -> bool {
+    method.is_for_lockstep() == request.collective.is_in_lockstep() && method.takes(request)
 }
 
 /// Reports the best plan of each quick method that the request leaves open. Returns a line for each
@@ -167,7 +174,9 @@ pub fn plan_schedule(
 /// `runtime` if that can run it, and otherwise for our kernel. Where there is no schedule, or one with more
 /// peers than either has blocks, the quick stage makes another.
 pub fn as_plain(plan: &Plan, runtime: Option<Runtime>) -> Result<Plan, SynthesisError> {
-    if plan.program.legs.is_none() && !(plan.layout.bursts && plan.schedule.is_some()) {
+    let has_other_form =
+        plan.program.legs.is_some() || plan.layout.bursts && plan.schedule.is_some();
+    if !has_other_form || plan.program.collective.is_in_lockstep() {
         return Ok(plan.clone());
     }
     let request_for = |runtime| Request { runtime, method: None, ..plan.request.clone() };

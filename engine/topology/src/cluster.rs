@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::domains::{self, Domains};
 use super::error::{Error, Result, bail};
-use super::machine::{Interconnect, Machine, Origin, Port, copy_links};
+use super::machine::{Interconnect, Machine, Origin, Port, copy_links, gpu_list};
 use super::{Loaded, Options, network, peer_access, plausible, prune};
 
 /// The most links, switches and members of shared limits in all nodes together.
@@ -43,11 +43,14 @@ pub(super) fn assemble(
             give_each_gpu_a_nic(node, options);
         }
         node.number_nodes();
+        node.ports.retain(|port| port.bandwidth > 0.0);
         nic_bandwidth += node.ports.iter().map(|port| port.bandwidth).sum::<f64>();
-        let picked = pick_gpus(node, options.gpus.get(number).or(options.gpus.first()))?;
+        let working = without_lost_gpus(node);
+        let picked = options.gpus.get(number).or(options.gpus.first()).or(working.as_ref());
+        let picked = pick_gpus(node, picked)?;
         gpu_numbers.extend(picked.iter().map(|gpu| first_gpus[number] + gpu));
         peer_access::settle(node, &picked, options)?;
-        if node.origin != Origin::Spelled {
+        if node.origin != Origin::Spelled || node.has_idle_links || known_domains.is_some() {
             let may_share = domains.is_shared(number) || count == 1 && node.usual_domain.is_some();
             prune::keep_used_parts(node, has_network, may_share)?;
         }
@@ -93,6 +96,7 @@ pub(super) fn assemble(
         topology: Topology::new(wiring)?,
         interconnect: Interconnect::of(&machines[0].wiring),
         nics,
+        whole_node: None,
         gpu_numbers,
         link_unit: machines[0].link_unit,
         usual_domain: options
@@ -102,6 +106,36 @@ pub(super) fn assemble(
         assumptions: assumptions.map(|said| said.text).unique().collect(),
         warnings: warnings.into_iter().unique().collect(),
     })
+}
+
+/// One node as the options leave it, with its NICs and all that leads to them. `None` if it has
+/// nothing that its topology lacks.
+pub(super) fn whole_node(machine: &Machine, options: &Options) -> Result<Option<Machine>> {
+    if machine.ports.is_empty() && machine.nic_per_gpu.is_none() && machine.lost_gpus.is_empty() {
+        return Ok(None);
+    }
+    let mut nodes = [machine.clone()];
+    let to_bar = remove_links(&mut nodes, &[0, machine.wiring.gpus()], &options.without_links)?;
+    let [mut node] = nodes;
+    node.wiring.barred.extend(to_bar.into_iter().flat_map(|(a, b)| [(a, b), (b, a)]));
+    node.has_idle_links |= node.origin != Origin::Spelled;
+    if node.ports.is_empty() && node.nic_per_gpu.is_some() {
+        give_each_gpu_a_nic(&mut node, options);
+    }
+    let picked = pick_gpus(&mut node, options.gpus.first())?;
+    peer_access::settle(&mut node, &picked, options)?;
+    options.overrule(&mut node.wiring);
+    node.usual_domain = options.nvlink_domain.or(node.usual_domain);
+    node.wiring = Topology::new(node.wiring)?.wiring().clone();
+    Ok(Some(node))
+}
+
+/// `None` if it has lost none.
+fn without_lost_gpus(node: &mut Machine) -> Option<Vec<usize>> {
+    let is_are = if node.lost_gpus.first()? == node.lost_gpus.last()? { "is" } else { "are" };
+    let lost = gpu_list(&node.lost_gpus);
+    node.warnings.push(format!("{lost} {is_are} lost or forbidden, and left out."));
+    Some(node.working_gpus())
 }
 
 /// Routes prefer NVLink and few links to speed, which surprises whoever adds a slow link by hand.
@@ -211,7 +245,7 @@ fn remove_links(
     Ok(to_bar)
 }
 
-fn give_each_gpu_a_nic(node: &mut Machine, options: &Options) {
+pub(super) fn give_each_gpu_a_nic(node: &mut Machine, options: &Options) {
     if node.nic_per_gpu.is_none() {
         let text = "The topology lists no NIC, so each GPU gets its own; to change that, edit the \
                     file that `collsynth topology --output` writes.";
@@ -246,6 +280,9 @@ fn pick_gpus(node: &mut Machine, picked: Option<&Vec<usize>>) -> Result<Vec<usiz
     if picked.is_empty() {
         bail!("--gpus leaves a node with no GPU");
     }
+    if let Some(gpu) = picked.iter().find(|gpu| node.lost_gpus.contains(gpu)) {
+        bail!("GPU {gpu} is lost or forbidden");
+    }
     if let Some(gpu) = picked.iter().duplicates().next() {
         bail!("--gpus names GPU {gpu} twice");
     }
@@ -264,6 +301,7 @@ fn pick_gpus(node: &mut Machine, picked: Option<&Vec<usize>>) -> Result<Vec<usiz
         }
     }
     node.keep(picked, |_| true);
+    node.lost_gpus.clear();
     Ok(picked.clone())
 }
 
@@ -329,8 +367,9 @@ fn concatenate(
             });
         }
         copy_links(&node.wiring, &mut cluster.wiring, |vertex| Some(places[vertex]));
-        for &port in &node.ports {
-            ports[first_nodes[number] + port.node].push(Port { nic: places[port.nic], ..port });
+        for port in &node.ports {
+            ports[first_nodes[number] + port.node]
+                .push(Port { nic: places[port.nic], ..port.clone() });
         }
         cluster.nics += node.nics;
         let prefixed = |text: &String| format!("{}{text}", node.prefix);

@@ -6,12 +6,14 @@
 
 mod built_in;
 mod cluster;
+mod condition;
 mod domains;
 mod file;
 mod gpu_model;
 mod json;
 mod machine;
 mod network;
+mod nics;
 mod nodes;
 mod options;
 mod peer_access;
@@ -23,19 +25,20 @@ mod taccl;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use collsynth_model::{Calibration, LinkKind, Topology};
+use collsynth_model::{Calibration, LinkKind, Topology, Wiring};
 use itertools::Itertools;
 
 use collsynth_formats::error;
 pub use collsynth_formats::error::Error;
 pub use collsynth_formats::input::read_description as read_text;
+pub use condition::{Condition, Part, Problem};
 use error::{Result, bail, quoted};
 pub use gpu_model::GpuModel;
-pub use json::{write_calibration, write_json, write_tray_json};
+pub use json::{write_calibration, write_json};
 pub use machine::Interconnect;
 use machine::{Machine, Origin};
-pub use network::{Network, SlurmNetwork, parse_hosts};
-pub use nodes::{Member, Node, number_domains, of_concurrent_groups};
+pub use network::{Network, SlurmNetwork, fold_hosts, parse_hosts};
+pub use nodes::{ClusterNetwork, Member, Node, number_domains};
 pub use options::{
     Nvlink, Options, parse_bandwidth, parse_gpus, parse_lists, parse_pair, parse_ratio,
 };
@@ -50,6 +53,7 @@ pub struct Loaded {
     pub interconnect: Interconnect,
     /// The NICs that the nodes have. The topology holds only those that transfers use.
     pub nics: usize,
+    whole_node: Option<Machine>,
     /// For each rank, its GPU's number before `gpus` picked among them, counted through all nodes.
     pub gpu_numbers: Vec<usize>,
     /// For a file of msccl-tools, the GB/s of one of its units.
@@ -59,6 +63,22 @@ pub struct Loaded {
     /// Whole sentences, each naming the flag that overrides it.
     pub assumptions: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+impl Loaded {
+    pub fn calibrated(mut self, calibration: Calibration) -> Result<Self> {
+        self.topology = Topology::new(Wiring { calibration, ..self.topology.wiring().clone() })?;
+        self.whole_node.iter_mut().for_each(|node| node.wiring.calibration = calibration);
+        Ok(self)
+    }
+
+    /// Our own file, from which the same topology is read. That of one node keeps its NICs.
+    pub fn to_json(&self) -> String {
+        json::write_machine(self.whole_node.as_ref().unwrap_or(&Machine {
+            usual_domain: self.usual_domain,
+            ..Machine::new(Origin::Spelled, self.topology.wiring().clone())
+        }))
+    }
 }
 
 /// A built-in topology, such as `dgx1` or `torus:8x8`.
@@ -151,11 +171,18 @@ fn load_machine(source: &str, options: &Options) -> Result<Machine> {
     }
 }
 
-fn finish(machines: Vec<Machine>, options: &Options) -> Result<Loaded> {
+fn finish(mut machines: Vec<Machine>, options: &Options) -> Result<Loaded> {
     if machines.is_empty() {
         bail!("no topology is given");
     }
+    let first = machines[0].clone();
+    for machine in &mut machines {
+        nics::settle(machine);
+    }
     let mut loaded = cluster::assemble(&machines, None, options)?;
+    if loaded.topology.nodes() == 1 {
+        loaded.whole_node = cluster::whole_node(&first, options)?;
+    }
     let any = |origin| machines.iter().any(|machine| machine.origin == origin);
     let copied = loaded.topology.nodes() > machines[0].nodes();
     let has = |kind| loaded.topology.wiring().links.iter().any(|link| link.kind == kind);
@@ -172,7 +199,11 @@ fn finish(machines: Vec<Machine>, options: &Options) -> Result<Loaded> {
         ("--link-bandwidth", options.link_bandwidth.is_some(), counts_links),
         ("--cost-chunk", options.cost_chunk.is_some(), any(Origin::Priced)),
         ("--cost-scale", options.cost_scale.is_some(), any(Origin::Priced)),
-        ("--nic-bandwidth", options.nic_bandwidth.is_some(), copied && has_network),
+        (
+            "--nic-bandwidth",
+            options.nic_bandwidth.is_some(),
+            copied && has_network || loaded.whole_node.is_some(),
+        ),
         ("--socket-bandwidth", options.socket_bandwidth.is_some(), has_sockets),
         ("--peer-access", options.peer_access.is_some(), has_pcie),
         ("--nvlink-domain", options.nvlink_domain.is_some(), could_share),

@@ -18,11 +18,14 @@ pub(super) const TRAYS_IN_A_RACK: usize = 18;
 pub(super) const GPUS_IN_A_TRAY: usize = 4;
 
 /// A NIC that can be plugged into a network.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Port {
     pub nic: Vertex,
+    /// Such as `mlx5_3`, where the input has one.
+    pub name: Option<String>,
+    /// 0 while it is down.
     pub bandwidth: f64,
-    /// Its place among all the ports of its node, which picking GPUs does not change.
+    /// Its place in its node, which neither picking GPUs nor the loss of another NIC changes.
     pub rail: usize,
     /// Which of its machine's nodes it is in.
     pub node: usize,
@@ -97,6 +100,12 @@ pub(super) struct Machine {
     pub nics: usize,
     /// For a machine without ports: the speed of its NICs, where that is a known fact.
     pub nic_per_gpu: Option<f64>,
+    /// Whether it lists links that no transfer may use, as a probed machine always does.
+    pub has_idle_links: bool,
+    /// They keep their numbers, and cannot be picked.
+    pub lost_gpus: Vec<usize>,
+    /// The GB/s of one NVLink, where they were counted.
+    pub one_nvlink: Option<f64>,
     pub link_unit: Option<f64>,
     pub peer_access: PeerAccess,
     /// For a tray of an NVLink rack: how many such nodes usually share their NVLink switches.
@@ -118,6 +127,10 @@ impl Machine {
 
     pub fn nodes(&self) -> usize {
         self.wiring.node_of_gpu.iter().unique().count()
+    }
+
+    pub fn working_gpus(&self) -> Vec<usize> {
+        (0..self.wiring.gpus()).filter(|gpu| !self.lost_gpus.contains(gpu)).collect()
     }
 
     pub fn is_nvswitch(&self, vertex: Vertex) -> bool {
@@ -163,14 +176,16 @@ impl Machine {
         wiring.no_peer_access = self.wiring.no_peer_access;
         wiring.node_of_gpu = [&self.wiring.node_of_gpu[..], &[usize::MAX]].concat();
         copy_links(&self.wiring, &mut wiring, |vertex| Some(shift(vertex)));
-        for port in &self.ports {
+        for port in self.ports.iter().filter(|port| port.bandwidth > 0.0) {
             wiring.join(shift(port.nic), outside, port.bandwidth, LinkKind::Network);
         }
         Ok((Topology::new(wiring)?, shift))
     }
 
-    pub fn add_port(&mut self, nic: Vertex, bandwidth: f64) {
-        self.ports.push(Port { nic, bandwidth, rail: self.ports.len(), node: 0 });
+    pub fn add_port(&mut self, nic: Vertex, bandwidth: f64) -> &mut Port {
+        let rail = self.ports.len();
+        self.ports.push(Port { nic, name: None, bandwidth, rail, node: 0 });
+        &mut self.ports[rail]
     }
 
     /// The speed of NICs whose speed the input does not give.

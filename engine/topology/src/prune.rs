@@ -18,7 +18,7 @@ pub(super) fn keep_used_parts(
     may_share: bool,
 ) -> Result<()> {
     let gpus = node.wiring.gpus();
-    if matches!(node.origin, Origin::Probed | Origin::Priced) {
+    if node.has_idle_links || matches!(node.origin, Origin::Probed | Origin::Priced) {
         keep_links_on_routes(node, has_network, may_share)?;
     }
     keep_with_linked_switches(node, &(0..gpus).collect_vec());

@@ -133,6 +133,8 @@ fn add_nics(machine: &mut Machine, nics: usize, rate: f64, alpha_us: f64) {
     });
     let slot_us = (alpha_us / 2.0 - LinkKind::Network.usual_latency_us()).max(0.0);
     wiring.links[first_link..].iter_mut().for_each(|link| link.latency_us = slot_us);
-    (first_nic..first_nic + nics).for_each(|nic| machine.add_port(nic, rate));
+    for nic in first_nic..first_nic + nics {
+        machine.add_port(nic, rate);
+    }
     machine.nics = nics;
 }

@@ -183,6 +183,11 @@ impl From<&Collective> for v1::Collective {
             kind: collective.kind().to_wire(),
             root: collective.root() as u32,
             custom: collective.definition().map(v1::Custom::from),
+            lockstep_groups: if collective.is_in_lockstep() {
+                collective.groups() as u32
+            } else {
+                0
+            },
         }
     }
 }
@@ -190,6 +195,9 @@ impl From<&Collective> for v1::Collective {
 impl v1::Collective {
     pub(super) fn over(self, ranks: usize) -> Result<Collective, Invalid> {
         let collective = match (Kind::from_wire(self.kind)?, self.custom) {
+            (kind, None) if self.lockstep_groups > 1 => {
+                Collective::in_lockstep(kind, ranks, self.lockstep_groups as usize)
+            }
             (kind, None) => Collective::new(kind, ranks, self.root as usize),
             (Kind::Custom, Some(custom)) if custom.ranks.len() == ranks => {
                 Collective::custom(custom.into())

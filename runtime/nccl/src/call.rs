@@ -96,6 +96,10 @@ impl Call {
         TYPES.get(self.data_type as usize).map_or(1, |known| known.bytes())
     }
 
+    pub fn type_name(&self) -> &'static str {
+        TYPES.get(self.data_type as usize).map_or("fp8", |known| known.name())
+    }
+
     pub fn part_bytes(&self) -> u64 {
         (self.count as u64).saturating_mul(self.element_bytes())
     }

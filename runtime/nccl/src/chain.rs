@@ -3,11 +3,13 @@
 //! NCCL does this for its own, but cannot see ours. So each waits for an event that the one before
 //! has recorded.
 
-use std::cell::RefCell;
 use std::ptr::null_mut;
+use std::sync::Mutex;
 
 use collsynth_runtime::Error;
 use collsynth_runtime::cuda::{Gpu, Handle, is_done, made};
+
+use crate::process::lock;
 
 const EVENT_WITHOUT_TIMING: u32 = 2;
 /// Makes a wait or a record a node of the graph, which then acts at each replay.
@@ -58,7 +60,7 @@ pub struct Chain {
     gpu: &'static Gpu,
     last: Event,
     /// Within one graph, order needs an edge, which an event of that capture gives. Newest first.
-    captures: RefCell<Vec<(Option<u64>, Event)>>,
+    captures: Mutex<Vec<(Option<u64>, Event)>>,
 }
 
 /// Waiting and recording need the GPU selected, and a stream of it.
@@ -68,7 +70,7 @@ impl Chain {
         Ok(Self {
             gpu,
             last: Event::new(gpu, false)?,
-            captures: RefCell::new(captures.collect::<Result<_, Error>>()?),
+            captures: Mutex::new(captures.collect::<Result<_, Error>>()?),
         })
     }
 
@@ -78,9 +80,9 @@ impl Chain {
         let capture = unsafe { capture_of(self.gpu, stream) }?;
         let (event, flags) = match capture {
             None => (self.last.handle, 0),
-            Some(_) => self.place_of(capture).map_or((self.last.handle, EXTERNAL), |at| {
-                (self.captures.borrow()[at].1.handle, 0)
-            }),
+            Some(_) => self
+                .place_of(capture)
+                .map_or((self.last.handle, EXTERNAL), |at| (lock(&self.captures)[at].1.handle, 0)),
         };
         unsafe { self.gpu.driver.wait_for_event(stream, event, flags) }.map(|()| capture)
     }
@@ -93,7 +95,7 @@ impl Chain {
             return unsafe { driver.record_event(self.last.handle, stream, 0) };
         }
         let place = self.place_of(capture).unwrap_or(CAPTURES - 1);
-        let mut captures = self.captures.borrow_mut();
+        let mut captures = lock(&self.captures);
         captures[..=place].rotate_right(1);
         captures[0].0 = capture;
         unsafe {
@@ -103,7 +105,7 @@ impl Chain {
     }
 
     fn place_of(&self, capture: Option<u64>) -> Option<usize> {
-        self.captures.borrow().iter().position(|(id, _)| *id == capture)
+        lock(&self.captures).iter().position(|(id, _)| *id == capture)
     }
 
     /// Whether no kernel is left to run. After a fault of the GPU, none is.

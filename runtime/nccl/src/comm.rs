@@ -10,7 +10,8 @@ use collsynth_runtime::cuda::Handle;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::call::{Call, Class};
-use crate::decide::{self, AbortWords, Launch, Memory, Ready, Team, Times};
+use crate::chain::Chain;
+use crate::decide::{self, AbortWords, Launch, Memory, Ready, Team, Tie, Times};
 use crate::hub::Hub;
 use crate::meeting::{Meeting, poll, poll_for};
 use crate::process::{self, lock};
@@ -46,6 +47,9 @@ pub struct Heritage {
 
 pub struct Comm {
     pub identity: Identity,
+    /// Its own plans and those of its tie are in one order.
+    pub chain: OnceLock<Arc<Chain>>,
+    is_out_of_step: AtomicBool,
     // These four serve a thread that aborts while another holds the state.
     stopped: AtomicBool,
     aborted: AtomicBool,
@@ -62,6 +66,8 @@ pub struct State {
     barred: Option<String>,
     pub routes: FxHashMap<Class, Route>,
     pub team: Option<Team>,
+    /// Its calls need neither `team` nor that to be unbarred, so that no group leaves the others waiting.
+    pub tie: Option<Tie>,
     /// From the first plan that is kept. Until then NCCL's calls need no chain.
     pub is_chained: bool,
 }
@@ -69,6 +75,8 @@ pub struct State {
 #[derive(Default)]
 pub struct Route {
     pub is_decided: bool,
+    /// Whether the tie decides. `None` until there is a tie, and it has been asked.
+    pub is_tied: Option<bool>,
     /// `None` for NCCL.
     pub plan: Option<Arc<Ready>>,
     /// Why calls went to NCCL, if any did.
@@ -81,9 +89,18 @@ pub struct Route {
 pub fn register(identity: Identity, meeting: Result<Meeting, String>) {
     let barred = meeting.as_ref().err().cloned();
     let team = meeting.ok().map(Team::new);
-    let state = State { calls: 0, barred, routes: FxHashMap::default(), team, is_chained: false };
+    let state = State {
+        calls: 0,
+        barred,
+        routes: FxHashMap::default(),
+        team,
+        tie: None,
+        is_chained: false,
+    };
     let comm = Comm {
         identity,
+        chain: OnceLock::new(),
+        is_out_of_step: false.into(),
         stopped: false.into(),
         aborted: false.into(),
         abort_words: OnceLock::new(),
@@ -162,13 +179,22 @@ impl Comm {
         for comm in family {
             // A race or a launch may be about to call NCCL. It sees the flag within this time.
             drop(comm.try_lock());
-            comm.wires.abort();
+            comm.wires.abort(|_| true);
         }
     }
 
     #[inline]
     pub fn is_stopped(&self) -> bool {
         self.stopped.load(SeqCst)
+    }
+
+    /// Whether the groups that it is tied to have broken their promise.
+    pub fn is_out_of_step(&self) -> bool {
+        self.is_out_of_step.load(SeqCst)
+    }
+
+    pub fn fall_out_of_step(&self) {
+        self.is_out_of_step.store(true, SeqCst);
     }
 
     /// NCCL may then have freed the handle.
@@ -191,7 +217,8 @@ impl Comm {
         }
         report::keep(&self.identity, &state);
         self.wires.end();
-        if let Some(memory) = state.team.take().and_then(|team| team.memory) {
+        let teams = [state.team.take(), state.tie.take().map(|tie| tie.team)];
+        for memory in teams.map(|team| team?.memory).into_iter().flatten() {
             // Freeing waits for the whole GPU, on which another communicator may still hang.
             memory.retire(ending == Ending::Destroy);
         }
@@ -210,8 +237,29 @@ impl State {
         self.barred.as_deref()
     }
 
+    /// Its own, or else its tie's. They have the same GPU and the same chain.
     pub fn memory(&self) -> Option<&Memory> {
-        self.team.as_ref()?.memory.as_ref()
+        self.memory_of(false).or(self.memory_of(true))
+    }
+
+    #[inline]
+    fn memory_of(&self, is_tied: bool) -> Option<&Memory> {
+        if is_tied { &self.tie.as_ref()?.team } else { self.team.as_ref()? }.memory.as_ref()
+    }
+
+    pub fn team_of(&mut self, is_tied: bool) -> Option<&mut Team> {
+        if is_tied { Some(&mut self.tie.as_mut()?.team) } else { self.team.as_mut() }
+    }
+
+    /// All tied groups give the same answer.
+    #[inline]
+    pub fn is_tied(&mut self, class: Class) -> bool {
+        self.tie.is_some()
+            && self.route(class).is_tied.unwrap_or_else(|| {
+                let both = self.team.as_ref().zip(self.tie.as_ref());
+                let is_tied = both.is_some_and(|(team, tie)| team.leaves_to(tie, &class));
+                *self.route(class).is_tied.insert(is_tied)
+            })
     }
 
     pub fn route(&mut self, class: Class) -> &mut Route {
@@ -227,15 +275,25 @@ impl State {
     #[inline]
     pub fn number(&mut self, class: Class) -> Option<u64> {
         self.calls += 1;
-        (self.barred.is_none() && !self.route(class).is_decided).then_some(self.calls)
+        (self.barred.is_none() && !self.route(class).is_decided && !self.is_tied(class))
+            .then_some(self.calls)
     }
 
-    /// The plan that a call takes, if any. This goes into the report.
+    /// The plan that a call takes, if any. This goes into the report. A tie's plan needs the call to
+    /// be `in_step` with the other groups'.
     #[inline]
-    pub fn choose(&mut self, comm: &Comm, class: Class, call: &Call) -> Option<Arc<Ready>> {
-        let is_open = self.barred.is_none() && !comm.is_stopped();
+    pub fn choose(
+        &mut self,
+        comm: &Comm,
+        class: Class,
+        call: &Call,
+        in_step: bool,
+    ) -> Option<Arc<Ready>> {
+        let is_unbarred = self.barred.is_none();
+        let is_open =
+            |plan: &Ready| !comm.is_stopped() && if plan.is_tied { in_step } else { is_unbarred };
         let route = self.route(class);
-        let plan = route.plan.as_ref().filter(|_| is_open).cloned();
+        let plan = route.plan.as_ref().filter(|plan| is_open(plan)).cloned();
         route.tally.add(call.size(comm.identity.ranks), plan.is_some());
         plan
     }
@@ -247,7 +305,7 @@ impl State {
         plan: &'a Ready,
         call: &'a Call,
     ) -> Option<Launch<'a>> {
-        Some(Launch { comm, memory: self.memory()?, plan, call, is_racing: false })
+        Some(Launch { comm, memory: self.memory_of(plan.is_tied)?, plan, call, is_racing: false })
     }
 
     /// Before NCCL queues a kernel. If CUDA refuses the stream, NCCL will say so itself.

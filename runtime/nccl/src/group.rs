@@ -13,6 +13,7 @@ use itertools::Itertools;
 use crate::call::{Call, Class, Message, Refusal};
 use crate::comm::{self, Comm, Ending};
 use crate::decide::{self, Question, Ready};
+use crate::lockstep;
 use crate::real::{INTERNAL_ERROR, SUCCESS, Status, nccl};
 use crate::roll_call::RollCall;
 
@@ -118,10 +119,27 @@ unsafe fn issue_alone(operation: Operation) -> Status {
         let class = call.class(comm.identity.ranks);
         if let Some(number) = state.number(class) {
             drop(state);
-            unsafe { decide::answer(&[Question { comm: comm.clone(), call, class, number }]) };
+            unsafe {
+                decide::answer(&[Question {
+                    comm: comm.clone(),
+                    call,
+                    class,
+                    number,
+                    is_tied: false,
+                }])
+            };
             state = comm.lock();
         }
-        if let Some(plan) = state.choose(&comm, class, &call) {
+        let mut in_step = false;
+        if state.is_tied(class) {
+            drop(state);
+            in_step = match unsafe { lockstep::join(&comm, &call, true) } {
+                Ok(in_step) => in_step,
+                Err(status) => return status,
+            };
+            state = comm.lock();
+        }
+        if let Some(plan) = state.choose(&comm, class, &call, in_step) {
             let launch = state.launch(&comm, &plan, &call);
             return unsafe { comm::launch(launch.as_ref().map(std::slice::from_ref)) };
         }
@@ -162,7 +180,7 @@ pub unsafe fn pass_on(handle: Handle, stream: Handle, real: impl FnOnce() -> Sta
 pub unsafe fn pass_on_with_config(call: Call, real: impl FnOnce() -> Status) -> Status {
     if let Some(comm) = comm::find(call.comm) {
         let class = Class { refusal: Some(Refusal::Config), ..call.class(comm.identity.ranks) };
-        comm.lock().choose(&comm, class, &call);
+        comm.lock().choose(&comm, class, &call, false);
     }
     unsafe { pass_on(call.comm, call.stream, real) }
 }
@@ -243,6 +261,7 @@ impl Group {
                     call,
                     class,
                     number,
+                    is_tied: false,
                 }));
             }
         }
@@ -252,17 +271,27 @@ impl Group {
             unsafe { decide::answer(&questions) };
         }
         for operation in held {
-            let (handle, stream) = operation.comm_and_stream();
-            let member = self.member(handle);
-            if let (Operation::Collective(call), Some(comm)) = (operation, &member.comm)
-                && let Some(plan) = comm.lock().choose(comm, call.class(comm.identity.ranks), &call)
-            {
+            let status = unsafe { self.sort(operation) }.err();
+            self.note(status.unwrap_or(SUCCESS));
+        }
+    }
+
+    unsafe fn sort(&mut self, operation: Operation) -> Result<(), Status> {
+        let ((handle, stream), can_meet) = (operation.comm_and_stream(), !self.has_reached_nccl);
+        let member = self.member(handle);
+        if let (Operation::Collective(call), Some(comm)) = (operation, &member.comm) {
+            let class = call.class(comm.identity.ranks);
+            let in_step = unsafe { lockstep::join(comm, &call, can_meet) }?;
+            if let Some(plan) = comm.lock().choose(comm, class, &call, in_step) {
                 member.launches.push((plan, call));
-            } else if member.comm.as_ref().is_none_or(|comm| !comm.is_aborted()) {
-                member.streams_on_nccl.push(stream);
-                self.for_nccl.push(operation);
+                return Ok(());
             }
         }
+        if member.comm.as_ref().is_none_or(|comm| !comm.is_aborted()) {
+            member.streams_on_nccl.push(stream);
+            self.for_nccl.push(operation);
+        }
+        Ok(())
     }
 
     /// Launches our kernels, and then has NCCL launch its own in `real`. Any order that depended on

@@ -14,6 +14,7 @@ mod decide;
 mod exports;
 mod group;
 mod hub;
+mod lockstep;
 mod meeting;
 mod process;
 mod real;

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use collsynth_model::Rank;
+use collsynth_runtime::digest;
 use nix::fcntl::{FcntlArg, fcntl};
 use prost::Message;
 
@@ -34,6 +35,10 @@ const POSTS: usize = 3;
 /// The call's number, the round's, and the start and length of the message.
 const POST_WORDS: usize = 4;
 const WORDS: usize = POSTS + 2 * MOST_RANKS * POST_WORDS;
+
+fn row_of(round: u64) -> usize {
+    POSTS + (round % 2) as usize * MOST_RANKS * POST_WORDS
+}
 
 struct Shared(File);
 
@@ -69,6 +74,7 @@ pub struct Room {
 
 impl Room {
     pub fn sign_in(name: &str) -> io::Result<Self> {
+        let name = digest(&[name.as_bytes(), crate::process::host_id().as_encoded_bytes()]);
         let path = PathBuf::from(format!("/dev/shm/collsynth-{name}"));
         let mut options = OpenOptions::new();
         options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
@@ -99,13 +105,24 @@ impl Room {
 
     /// `link` is for ranks on several nodes.
     pub fn into_meeting(self, rank: Rank, link: Option<Link>) -> Meeting {
-        let (place, role) = match link {
-            None => (rank, Role::AllAreHere),
-            Some(link) if self.signed_first() => (self.place, Role::Speaks(link)),
-            Some(_) => (self.place, Role::Listens),
-        };
-        let (file, present) = (self.file.clone(), self.signatures());
-        Meeting { file, role, node: self.node, rank, place, present, rounds: 0 }
+        let mut meeting = self.into_meeting_of_node(rank);
+        match link {
+            None => (meeting.place, meeting.role) = (rank, Role::AllAreHere),
+            Some(link) => meeting.link_up(link),
+        }
+        meeting
+    }
+
+    /// For ranks on several nodes that have yet to learn where their hub is.
+    pub fn into_meeting_of_node(self, rank: Rank) -> Meeting {
+        let (file, present, place) = (self.file.clone(), self.signatures(), self.place);
+        Meeting { file, role: Role::Listens, node: self.node, rank, place, present, rounds: 0 }
+    }
+
+    /// For a room in which no meeting is held. It has use only once all ranks have made theirs.
+    pub fn board(&self) -> io::Result<Board> {
+        fcntl(&self.file.0, FcntlArg::F_OFD_SETLK(&byte(self.place, libc::F_RDLCK)))?;
+        Ok(Board { file: self.file.clone(), place: self.place })
     }
 }
 
@@ -125,7 +142,7 @@ pub struct Meeting {
     file: Arc<Shared>,
     role: Role,
     pub node: u64,
-    rank: Rank,
+    pub rank: Rank,
     /// This rank's among those of the node, and their number.
     place: usize,
     present: usize,
@@ -134,6 +151,16 @@ pub struct Meeting {
 }
 
 impl Meeting {
+    pub fn is_first_on_node(&self) -> bool {
+        self.place == 0
+    }
+
+    pub fn link_up(&mut self, link: Link) {
+        if self.is_first_on_node() {
+            self.role = Role::Speaks(link);
+        }
+    }
+
     /// The messages by rank, or `None` on all ranks. Calls are numbered from 1.
     pub fn round(
         &mut self,
@@ -160,14 +187,15 @@ impl Meeting {
         Answer::decode(&told.first()?[..]).ok()?.messages()
     }
 
-    fn on_node(
+    /// A round of this node's ranks alone. The messages are in the order in which those signed in.
+    pub fn on_node(
         &mut self,
         call: u64,
         message: &[u8],
         gives_up: impl Fn() -> bool,
     ) -> Option<Vec<Vec<u8>>> {
         let (Shared(file), round) = (&*self.file, self.rounds);
-        let row = POSTS + (round % 2) as usize * MOST_RANKS * POST_WORDS;
+        let row = row_of(round);
         let posted = self.file.locked(|words| {
             if words[CANCELLED] >= call {
                 return Err(io::ErrorKind::TimedOut.into());
@@ -219,22 +247,57 @@ pub struct Presence(Arc<Shared>);
 
 impl Presence {
     pub fn enter(&self) -> io::Result<()> {
-        Ok(fcntl(&self.0.0, FcntlArg::F_OFD_SETLK(&first_byte(libc::F_RDLCK))).map(drop)?)
+        Ok(fcntl(&self.0.0, FcntlArg::F_OFD_SETLK(&byte(0, libc::F_RDLCK))).map(drop)?)
     }
 
     pub fn leave(&self) {
-        let _ = fcntl(&self.0.0, FcntlArg::F_OFD_SETLK(&first_byte(libc::F_UNLCK)));
+        let _ = fcntl(&self.0.0, FcntlArg::F_OFD_SETLK(&byte(0, libc::F_UNLCK)));
     }
 
     pub fn others_have_left(&self) -> bool {
-        let mut lock = first_byte(libc::F_WRLCK);
-        fcntl(&self.0.0, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok()
-            && i32::from(lock.l_type) == libc::F_UNLCK
+        is_unlocked(&self.0, 0)
     }
 }
 
-fn first_byte(kind: i32) -> libc::flock {
-    libc::flock { l_type: kind as i16, l_whence: 0, l_start: 0, l_len: 1, l_pid: 0 }
+pub type Note = [u64; POST_WORDS];
+
+/// Short notes of a node's ranks. Unlike a meeting's messages they take no more room over time, since
+/// each replaces the one before the last.
+pub struct Board {
+    file: Arc<Shared>,
+    place: usize,
+}
+
+impl Board {
+    pub fn post(&self, round: u64, note: Note) -> io::Result<()> {
+        self.file.locked(|_| self.file.set(row_of(round) + self.place * POST_WORDS, &note))
+    }
+
+    /// For each rank, the note of this round, or an older one.
+    pub fn read(&self, round: u64) -> io::Result<Vec<Note>> {
+        self.file.locked(|words| {
+            let notes = words[row_of(round)..].as_chunks().0;
+            Ok(notes
+                .iter()
+                .take(words[SIGNATURES].min(MOST_RANKS as u64) as usize)
+                .copied()
+                .collect())
+        })
+    }
+
+    /// Whether that rank has dropped its board, or has died.
+    pub fn has_left(&self, place: usize) -> bool {
+        place != self.place && is_unlocked(&self.file, place)
+    }
+}
+
+fn is_unlocked(Shared(file): &Shared, place: usize) -> bool {
+    let mut lock = byte(place, libc::F_WRLCK);
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) == libc::F_UNLCK
+}
+
+fn byte(place: usize, kind: i32) -> libc::flock {
+    libc::flock { l_type: kind as i16, l_whence: 0, l_start: place as i64, l_len: 1, l_pid: 0 }
 }
 
 /// Asks until there is an answer, and sleeps ever longer in between.

@@ -22,6 +22,11 @@ pub fn host() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Processes that differ in this are on different nodes, also where they share `/dev/shm`.
+pub fn host_id() -> OsString {
+    variable("COLLSYNTH_HOSTID").or_else(|| variable("NCCL_HOSTID")).unwrap_or_default()
+}
+
 /// `None` also where it is empty.
 pub fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())

@@ -54,6 +54,7 @@ struct Row {
     tally: Tally,
     reason: Option<String>,
     plan_id: Option<String>,
+    in_lockstep: bool,
     times: Option<Times>,
 }
 
@@ -92,6 +93,7 @@ fn rows(identity: &Identity, state: &State) -> Vec<Row> {
             reason: (route.tally.on_nccl > 0)
                 .then(|| reason.unwrap_or("the communicator was ended").into()),
             plan_id: route.plan_id.clone(),
+            in_lockstep: route.plan.as_ref().is_some_and(|plan| plan.is_tied),
             times: route.times,
         }
     });

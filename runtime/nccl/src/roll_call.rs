@@ -153,9 +153,6 @@ impl RollCall {
         heritage.shares_on_shrink |=
             setting(offset_of!(Config, shrink_share), "NCCL_COMM_SHRINK_SHARE_RESOURCES") > Some(0);
 
-        let node =
-            process::variable("COLLSYNTH_HOSTID").or_else(|| process::variable("NCCL_HOSTID"));
-        let place = digest(&[name.as_bytes(), node.unwrap_or_default().as_encoded_bytes()]);
         let room = match &*SETTINGS {
             _ if is_disabled => Err(Absence::Wanted("COLLSYNTH_DISABLE is set")),
             Err(cause) => Err(Absence::Trouble(cause.clone())),
@@ -163,7 +160,7 @@ impl RollCall {
             _ if process::number("NCCL_LAUNCH_ORDER_IMPLICIT") > Some(0) => {
                 Err(Absence::Trouble("NCCL_LAUNCH_ORDER_IMPLICIT is set".into()))
             }
-            Ok(_) => Room::sign_in(&place).map_err(|error| {
+            Ok(_) => Room::sign_in(&name).map_err(|error| {
                 Absence::Trouble(format!("the ranks cannot meet in /dev/shm: {error}"))
             }),
         };

@@ -74,8 +74,9 @@ impl Wires {
 
     /// NCCL's abort waits for all kernels on the GPU, also those that another abort must end. So each
     /// gets a thread. No other thread may be calling them.
-    pub fn abort(&self) {
-        for handle in std::mem::take(&mut *lock(&self.handles)) {
+    pub fn abort(&self, is_meant: impl Fn(Handle) -> bool) {
+        let meant = Vec::from_iter(lock(&self.handles).extract_if(.., |it| is_meant(*it)));
+        for handle in meant {
             // SAFETY: this is the handle's last use.
             let abort = move || _ = unsafe { nccl!(ncclCommAbort(handle => Handle)) };
             lock(&self.aborts)

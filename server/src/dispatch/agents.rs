@@ -8,7 +8,7 @@ use collsynth_proto::v1::run_report::Ending;
 use collsynth_proto::{decode_plan, v1};
 use collsynth_renumber::canonical;
 use collsynth_store::{Error, NewRun, Registered};
-use collsynth_topology::{Member, Node, of_concurrent_groups};
+use collsynth_topology::{ClusterNetwork, Member, Node};
 use itertools::Itertools;
 use prost::Message;
 use sha2::{Digest, Sha256};
@@ -48,11 +48,13 @@ impl Shared {
         }
         let (machine, wiring, notes) = self.compute(move || describe(&source)).await?;
         let node = v1::Node { gpus: machine.gpus() as u32, wiring, ..v1::Node::default() };
+        let condition = machine.condition.clone();
+        let health = |best: &str| crate::fleet::health(&condition, best);
         let judge = |old: &[u8]| {
             let mut rewiring = Rewiring::new(&call.node, machine, old);
             move |spec: &v1::JobSpec, binding: &v1::Binding| rewiring.harm(spec, binding)
         };
-        self.store.register_node(&call, &node, judge).await.map_err(of_store)?;
+        self.store.register_node(&call, &node, health, judge).await.map_err(of_store)?;
         tracing::info!(call.node, call.host, node.gpus, node.wiring, call.device, "registered");
         Ok(notes)
     }
@@ -157,7 +159,7 @@ fn check_wiring(plan_file: &[u8], node: &[u8], gpus: &[u32]) -> anyhow::Result<(
         domain: 0,
         gpus: gpus.iter().map(|&gpu| gpu as usize).collect(),
     };
-    let topology = of_concurrent_groups(&[vec![member]]).remove(0)?;
+    let topology = ClusterNetwork::default().topologies(&[vec![member]]).remove(0)?;
     for (from, to) in plan.program.pairs() {
         let [here, priced] = [&topology, &plan.request.topology]
             .map(|it| it.route(from, to).map_or(0.0, |route| route.bandwidth));

@@ -3,23 +3,29 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use collsynth_model::{Collective, Kind, MAX_RANKS, NO_PEER_ACCESS, Request, Runtime, Topology};
+use collsynth_model::{
+    Collective, Kind, MAX_RANKS, NO_PEER_ACCESS, Request, RequestError, Runtime, Topology,
+    TopologyError,
+};
 use collsynth_proto::{WireEnum, v1};
 use collsynth_renumber::canonical;
 use collsynth_store::Registered;
-use collsynth_topology::{Member, Node, number_domains, of_concurrent_groups};
+use collsynth_topology::{ClusterNetwork, Member, Node, number_domains};
 use itertools::Itertools;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
 use super::spec::tuned_size;
+use super::ties::{self, TieWish};
+use crate::Shared;
 use crate::sources::read_node;
 
 pub struct Resolved {
-    /// Each on a canonical topology.
+    /// Each on a canonical topology, but for those of ties.
     pub requests: Vec<Request>,
     /// One for each binding.
     pub wishes: Vec<Result<Wish, v1::Failure>>,
+    pub ties: Vec<TieWish>,
 }
 
 pub struct Wish {
@@ -49,7 +55,7 @@ pub fn resolve(
     runtime: Runtime,
     bindings: &[v1::Binding],
     registered: &HashMap<String, Registered>,
-    known: &Numberings,
+    shared: &Shared,
 ) -> Resolved {
     let descriptions = registered.values().map(|node| node.topology.as_slice()).unique();
     let read = |bytes| read_node(&v1::TopologySource::decode(bytes)?);
@@ -57,28 +63,62 @@ pub fn resolve(
     let mut cluster = Cluster { spec, registered, machines, domains: HashMap::new() };
     cluster.domains = cluster.find_domains();
     let mut requests = Requests { runtime, list: Vec::new(), found: HashMap::new() };
-    let mut wishes = Vec::new();
+    let (mut wishes, mut ties) = (Vec::new(), Vec::new());
     for of_set in bindings.chunk_by(|a, b| a.group_set == b.group_set) {
         let set = &spec.group_sets[of_set[0].group_set as usize];
-        for (of_group, topology) in
-            of_set.chunk_by(|a, b| a.group == b.group).zip(cluster.topologies(set))
-        {
+        let placed = set.groups.iter().map(|group| cluster.members(group)).collect_vec();
+        if runtime == Runtime::Agent {
+            let first = wishes.len();
+            for tie in ties::find(&placed, &shared.network, shared.limits.ranks) {
+                ties.extend(tie.wishes(set, of_set, first, &mut requests.list));
+            }
+        }
+        let topologies = topologies(set, placed, &shared.network);
+        for (of_group, topology) in of_set.chunk_by(|a, b| a.group == b.group).zip(topologies) {
+            let place = |rank: u32| {
+                &spec.ranks[set.groups[of_group[0].group as usize].ranks[rank as usize] as usize]
+            };
             let mut numberings = HashMap::new();
             for binding in of_group {
                 let need = &set.needs[binding.need as usize];
                 let kind = Kind::from_wire(need.kind).expect("the spec has been checked");
                 let root = kind.has_root().then_some(need.root as usize);
                 wishes.push(topology.as_ref().map_err(Clone::clone).and_then(|topology| {
-                    let numbering =
-                        numberings.entry(root).or_insert_with(|| known.of(topology, root));
-                    let request =
-                        requests.add(numbering, kind, tuned_size(binding), need.in_place)?;
+                    let numbering = numberings
+                        .entry(root)
+                        .or_insert_with(|| shared.numberings.of(topology, root));
+                    let request = requests.add(numbering, kind, tuned_size(binding), need.in_place);
+                    let request = request.map_err(|refusal| {
+                        refusal.in_words(|rank| place(numbering.group_ranks[rank]))
+                    })?;
                     Ok(Wish { request, group_ranks: numbering.group_ranks.clone() })
                 }));
             }
         }
     }
-    Resolved { requests: requests.list, wishes }
+    Resolved { requests: requests.list, wishes, ties }
+}
+
+/// A group's GPUs node by node, and their ranks within the group in that order. A group that must use
+/// NCCL still loads the NICs of those of its nodes that are known.
+pub type Placed<'a> = (Vec<Member<'a>>, Result<Vec<usize>, v1::Failure>);
+
+/// One for each group, with the group's own ranks.
+fn topologies(
+    set: &v1::GroupSet,
+    placed: Vec<Placed>,
+    network: &ClusterNetwork,
+) -> Vec<Result<Topology, v1::Failure>> {
+    let (members, orders): (Vec<_>, Vec<_>) = placed.into_iter().unzip();
+    let joined = set.groups.iter().zip(network.topologies(&members)).zip(orders);
+    let topologies = joined.map(|((group, topology), order)| {
+        if group.ranks.len() == 1 {
+            return Err(fallback("ONE_RANK", "the group has one rank, and sends nothing"));
+        }
+        let order = order?;
+        Ok(topology.map_err(|error| fallback("NO_PLAN", error))?.renumbered(&order))
+    });
+    topologies.collect()
 }
 
 struct Cluster<'a> {
@@ -102,24 +142,7 @@ impl<'a> Cluster<'a> {
         names.into_iter().zip(number_domains(nodes)).collect()
     }
 
-    /// One for each group, with the group's own ranks.
-    fn topologies(&self, set: &v1::GroupSet) -> Vec<Result<Topology, v1::Failure>> {
-        let (members, orders): (Vec<_>, Vec<_>) =
-            set.groups.iter().map(|group| self.members(group)).unzip();
-        let joined = set.groups.iter().zip(of_concurrent_groups(&members)).zip(orders);
-        let topologies = joined.map(|((group, topology), order)| {
-            if group.ranks.len() == 1 {
-                return Err(fallback("ONE_RANK", "the group has one rank, and sends nothing"));
-            }
-            let order = order?;
-            Ok(topology.map_err(|error| fallback("NO_PLAN", error))?.renumbered(&order))
-        });
-        topologies.collect()
-    }
-
-    /// The group's GPUs node by node, and their ranks within the group in that order. A group that
-    /// must use NCCL still loads the NICs of those of its nodes that are known.
-    fn members(&self, group: &v1::Group) -> (Vec<Member<'_>>, Result<Vec<usize>, v1::Failure>) {
+    fn members(&self, group: &v1::Group) -> Placed<'_> {
         let place = |rank: usize| &self.spec.ranks[group.ranks[rank] as usize];
         let by_node = (0..group.ranks.len()).into_group_map_by(|&rank| place(rank).node.as_str());
         let (mut members, mut order, mut failure) = (Vec::new(), Vec::new(), None);
@@ -193,10 +216,29 @@ fn hash(topology: &Topology) -> [u8; 32] {
 /// A numbering's hash, the collective, the size, and whether it is in place.
 type Question = ([u8; 32], Kind, u64, bool);
 
+#[derive(Clone)]
+enum Refusal {
+    /// From one rank of a numbering to another.
+    NoPath(usize, usize),
+    Other(String),
+}
+
+impl Refusal {
+    fn in_words<'a>(self, place: impl Fn(usize) -> &'a v1::Place) -> v1::Failure {
+        let name = |rank| format!("GPU {} of {}", place(rank).gpu, place(rank).node);
+        match self {
+            Self::NoPath(from, to) => {
+                fallback("NO_PLAN", format!("no path leads from {} to {}", name(from), name(to)))
+            }
+            Self::Other(cause) => fallback("NO_PLAN", cause),
+        }
+    }
+}
+
 struct Requests {
     runtime: Runtime,
     list: Vec<Request>,
-    found: HashMap<Question, Result<usize, v1::Failure>>,
+    found: HashMap<Question, Result<usize, Refusal>>,
 }
 
 impl Requests {
@@ -206,17 +248,22 @@ impl Requests {
         kind: Kind,
         size: u64,
         in_place: bool,
-    ) -> Result<usize, v1::Failure> {
+    ) -> Result<usize, Refusal> {
         // The library runs one program for both placements, since each rank picks its own.
         let in_place = in_place && self.runtime != Runtime::Agent;
         let found = self.found.entry((numbering.hash, kind, size, in_place)).or_insert_with(|| {
             let collective = Collective::new(kind, numbering.topology.gpus(), 0)
                 .expect("the spec has been checked");
             let request = Request::new(numbering.topology.clone(), collective, size);
-            let request = request.map_err(|error| fallback("NO_PLAN", error))?;
+            let request = request.map_err(|error| match error {
+                RequestError::Topology(TopologyError::Disconnected { from, to }) => {
+                    Refusal::NoPath(from, to)
+                }
+                other => Refusal::Other(other.to_string()),
+            })?;
             let request = Request { in_place, runtime: self.runtime, ..request }.at(size);
             if request.lacks_peer_access() {
-                return Err(fallback("NO_PLAN", NO_PEER_ACCESS));
+                return Err(Refusal::Other(NO_PEER_ACCESS.into()));
             }
             self.list.push(request);
             Ok(self.list.len() - 1)

@@ -16,6 +16,7 @@ use tracing::Instrument;
 use super::agents::{USUAL_RUN_TIME, check_gpu, spans_nodes};
 use super::groups::{self, Resolved, Wish, absence, fallback};
 use super::spec;
+use super::ties::TieWish;
 use crate::arguments::{check_name, duration};
 use crate::errors::{self, invalid, of_store};
 use crate::{LONGEST_CALL, Shared, messages};
@@ -33,6 +34,7 @@ struct Entered {
     entries: Vec<Result<Entry, v1::Failure>>,
     /// One for each binding.
     wishes: Vec<Result<Wish, v1::Failure>>,
+    ties: Vec<TieWish>,
 }
 
 impl Shared {
@@ -67,11 +69,16 @@ impl Shared {
                 self.clone().enter_job(spec.clone(), empty.clone(), nodes.clone(), demand);
             match timeout_at(deadline, tokio::spawn(entering.in_current_span())).await {
                 Ok(entered) => {
-                    let Entered { entries, wishes } = entered.map_err(errors::panicked)??;
+                    let Entered { entries, wishes, ties } = entered.map_err(errors::panicked)??;
                     let plans = self.first_plans(entries, wait_until).await?;
                     for (binding, wish) in bindings.iter_mut().zip(wishes) {
                         let found = wish.and_then(|wish| Ok((plans[wish.request].clone()?, wish)));
                         bind(binding, found.map(|(plan, wish)| (plan, wish.group_ranks)), &spec);
+                    }
+                    for tie in ties {
+                        plans[tie.request]
+                            .iter()
+                            .for_each(|plan| tie.bind(plan, &spec, &mut bindings));
                     }
                 }
                 Err(_) => {
@@ -120,9 +127,8 @@ impl Shared {
         demand: Demand,
     ) -> Result<Entered, Status> {
         let (runtime, shared) = (spec::runtime(&spec)?, self.clone());
-        let resolve =
-            move || Ok(groups::resolve(&spec, runtime, &bindings, &nodes, &shared.numberings));
-        let Resolved { requests, wishes } = self.compute(resolve).await?;
+        let resolve = move || Ok(groups::resolve(&spec, runtime, &bindings, &nodes, &shared));
+        let Resolved { requests, wishes, ties } = self.compute(resolve).await?;
         let mut entries = Vec::new();
         for request in &requests {
             entries.push(match self.enter_resolved(request, demand).await {
@@ -131,7 +137,7 @@ impl Shared {
                 Ok(entry) => Ok(entry).inspect(|entry| self.count_request(entry)),
             });
         }
-        Ok(Entered { entries, wishes })
+        Ok(Entered { entries, wishes, ties })
     }
 
     async fn first_plans(
@@ -208,12 +214,16 @@ fn runs<'a>(
 ) -> Vec<NewRun> {
     let runs = used.map(|(binding, plan)| {
         let (_, group, _) = parts_of(spec, binding).expect("it was made from this spec");
-        let ranks = binding.group_ranks.iter().map(|&rank| group.ranks[rank as usize]);
-        let places = ranks.map(|rank| &spec.ranks[rank as usize]).collect_vec();
-        let nodes = places.iter().map(|place| &place.node).unique().count();
-        let gpus = places.iter().map(|place| place.gpu).filter(|_| nodes == 1).collect();
+        let place = |rank: u32| &spec.ranks[group.ranks[rank as usize] as usize];
+        let nodes = (0..group.ranks.len() as u32).map(|rank| &place(rank).node).unique().count();
+        let gpus = binding
+            .group_ranks
+            .iter()
+            .map(|&rank| place(rank).gpu)
+            .filter(|_| nodes == 1)
+            .collect();
         let refusal = (nodes > 1).then(|| spans_nodes(nodes));
-        NewRun { node: places[0].node.clone(), plan, gpus, timeout: USUAL_RUN_TIME, refusal }
+        NewRun { node: place(0).node.clone(), plan, gpus, timeout: USUAL_RUN_TIME, refusal }
     });
     let place = |run: &NewRun| run.refusal.is_none().then(|| (run.node.clone(), run.gpus.clone()));
     runs.unique_by(|run| (run.plan, place(run))).collect()

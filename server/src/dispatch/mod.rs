@@ -5,6 +5,7 @@ mod groups;
 mod jobs;
 mod rewiring;
 mod spec;
+mod ties;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use collsynth_proto::job::parts_of;
 use collsynth_proto::v1;
 use collsynth_proto::v1::dispatch_server::Dispatch;
-use collsynth_store::JobFilter;
+use collsynth_store::{Error, JobFilter, NodeFilter};
 use tonic::{Request, Response, Status};
 
 pub use self::groups::Numberings;
@@ -73,14 +74,25 @@ impl Dispatch for Service {
         call: Request<v1::ListNodesRequest>,
     ) -> Reply<v1::ListNodesResponse> {
         Role::Scheduler.require(&call)?;
-        let v1::ListNodesRequest { page_size: size, page_token } = call.into_inner();
+        let v1::ListNodesRequest { page_size: size, page_token, problem } = call.into_inner();
         if !page_token.is_empty() {
             check_name("page", &page_token)?;
         }
         let size = page_size(size)?;
-        let mut nodes = self.0.store.nodes(&page_token, size + 1).await.map_err(of_store)?;
+        let filter = NodeFilter { after: &page_token, ..NodeFilter::default() };
+        let mut nodes = self.0.nodes(filter, problem.as_deref(), size + 1).await?;
         let next_page_token = cut_page(&mut nodes, size, |node| node.name.clone());
         Ok(Response::new(v1::ListNodesResponse { nodes, next_page_token }))
+    }
+
+    async fn get_node(&self, call: Request<v1::GetNodeRequest>) -> Reply<v1::GetNodeResponse> {
+        Role::Scheduler.require(&call)?;
+        let name = &call.get_ref().node;
+        check_name("node", name)?;
+        let filter = NodeFilter { name: Some(name), ..NodeFilter::default() };
+        let node = self.0.nodes(filter, None, 1).await?.pop();
+        let node = node.ok_or_else(|| of_store(Error::NotFound(format!("node {name}"))))?;
+        Ok(Response::new(v1::GetNodeResponse { node: Some(node) }))
     }
 
     async fn run_plan(&self, call: Request<v1::RunPlanRequest>) -> Reply<v1::RunPlanResponse> {
@@ -129,5 +141,5 @@ fn keep_node(job: &mut v1::Job, node: &str) {
 }
 
 fn cannot_run(why: String) -> Status {
-    of_store(collsynth_store::Error::CannotRun(why))
+    of_store(Error::CannotRun(why))
 }

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use collsynth_proto::job::parts_of;
+use collsynth_proto::job::{parts_of, tie_of};
 use collsynth_proto::v1;
-use collsynth_topology::{Member, Node, number_domains, of_concurrent_groups};
+use collsynth_topology::{ClusterNetwork, Member, Node, number_domains};
 use prost::Message;
 
 use super::groups::fallback;
@@ -25,7 +25,18 @@ impl<'a> Rewiring<'a> {
     }
 
     pub fn harm(&mut self, spec: &v1::JobSpec, binding: &v1::Binding) -> Option<v1::Failure> {
-        let ranks = &parts_of(spec, binding)?.1.ranks;
+        // Tied groups run one plan, and lose it together.
+        let (set, own, _) = parts_of(spec, binding)?;
+        match tie_of(set, binding) {
+            Some(tie) => {
+                tie.groups.iter().find_map(|&it| self.harm_to(spec, set.groups.get(it as usize)?))
+            }
+            None => self.harm_to(spec, own),
+        }
+    }
+
+    fn harm_to(&mut self, spec: &v1::JobSpec, group: &v1::Group) -> Option<v1::Failure> {
+        let ranks = &group.ranks;
         let places = ranks.iter().map(|&rank| &spec.ranks[rank as usize]);
         let here = places.filter(|place| place.node == self.name).map(|place| place.gpu as usize);
         let gpus: Vec<_> = here.collect();
@@ -69,7 +80,7 @@ fn loss_beside(
         let members = members.into_iter().take(1 + usize::from(spans_nodes));
         let members =
             members.map(|(name, node, domain)| Member { name, node, domain, gpus: gpus.to_vec() });
-        of_concurrent_groups(&[members.collect()]).remove(0).ok()
+        ClusterNetwork::default().topologies(&[members.collect()]).remove(0).ok()
     };
     let Some((before, now)) = topology(old).zip(topology(new)) else {
         return Some("no longer joins the group's GPUs".into());

@@ -40,7 +40,9 @@ pub fn empty_bindings(
     spec: &v1::JobSpec,
     largest_group: usize,
 ) -> Result<Vec<v1::Binding>, Status> {
-    runtime(spec)?;
+    if runtime(spec)? != Runtime::Agent && spec.group_sets.iter().any(|set| set.lockstep) {
+        return Err(invalid("only the runtime `agent` can run groups in lockstep"));
+    }
     check_places(&spec.ranks)?;
     if spec.group_sets.len() > MOST_GROUP_SETS {
         return Err(over_limit(format!("a job may have at most {MOST_GROUP_SETS} group sets")));

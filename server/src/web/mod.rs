@@ -93,7 +93,8 @@ fn refusal(status: &Status) -> Response {
 }
 
 async fn scrape(shared: Server) -> impl IntoResponse {
-    let stats = shared.store.stats().await.ok();
+    let stats =
+        async { Some((shared.store.stats().await.ok()?, shared.fleet().await.ok()?)) }.await;
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], shared.metrics.to_text(stats))
 }
 

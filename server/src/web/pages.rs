@@ -5,7 +5,7 @@ use askama::Template;
 use collsynth_model::format_size;
 use collsynth_proto::{decode_plan, v1};
 use collsynth_report::ProgramPage;
-use collsynth_store::{Filter, JobFilter};
+use collsynth_store::{Filter, JobFilter, NodeFilter};
 use tonic::{Code, Status};
 
 use crate::arguments::{check_name, cut_page, number_token, token_of_number};
@@ -75,7 +75,7 @@ impl Shared {
         let queue = self.store.in_progress(ENTRIES).await.map_err(of_store)?;
         let jobs = self.store.jobs(&JobFilter::default(), JOBS).await.map_err(of_store)?;
         let jobs: Vec<_> = jobs.into_iter().map(|(_, job)| job).collect();
-        let nodes = self.store.nodes("", NODES).await.map_err(of_store)?;
+        let nodes = self.nodes(NodeFilter::default(), None, NODES).await?;
         let table = |entries: Vec<_>| {
             describe::entries(&Vec::from_iter(entries.into_iter().map(messages::entry)))
         };
@@ -106,6 +106,7 @@ impl Shared {
         let sections = vec![
             Section::new("Job", describe::jobs(job.summary.as_slice())),
             Section::new("Bindings", describe::bindings(&job)),
+            Section::new("Gain", describe::gain(&job)),
             Section::new("Nodes", describe::staging(&job)),
             Section::new("Runs", describe::runs(&job.runs)),
         ];

@@ -36,6 +36,9 @@ struct Segment {
 
 namespace {
 
+// What this process's messages have sent to other nodes, and received from them.
+std::atomic<uint64_t> network_bytes[2];
+
 void ring_bell(Segment::Member& member) {
     ++member.bell;
     syscall(SYS_futex, &member.bell, FUTEX_WAKE, INT32_MAX);
@@ -159,6 +162,7 @@ void exchange(Communicator& comm, Lane lane, const std::vector<Transfer>& transf
     std::vector<Progress> all;
     for (const Transfer& transfer : transfers) {
         const bool leaves_node = segment.members[transfer.peer].place.node != own.place.node;
+        if (leaves_node && lane == MESSAGES) network_bytes[!transfer.sends] += transfer.bytes;
         all.push_back({transfer, lane == MESSAGES && transfer.sends && leaves_node});
     }
     while (true) {
@@ -179,6 +183,12 @@ void exchange(Communicator& comm, Lane lane, const std::vector<Transfer>& transf
         if (awaited < 0) return;
         if (!moved && !await_bell(own, heard)) look_for_lost_peer(comm, awaited);
     }
+}
+
+// Not NCCL's. It stands for the counters of the NIC that this process uses.
+extern "C" Status ncclStandInMessageBytes(uint64_t* sent, uint64_t* received) {
+    *sent = network_bytes[0], *received = network_bytes[1];
+    return OK;
 }
 
 }  // namespace stand_in::nccl

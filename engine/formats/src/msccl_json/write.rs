@@ -35,6 +35,9 @@ impl Limits {
 pub fn write_algorithm(plan: &Verified<Plan>) -> Result<String, Error> {
     let Schedule { collective, chunks, transfers } =
         plan.schedule.as_ref().ok_or(Error::NoSchedule)?;
+    if collective.is_in_lockstep() {
+        return Err(Error::Invalid("msccl-tools has no collective of groups in lockstep".into()));
+    }
     let (topology, ranks) = (&plan.request.topology, collective.ranks());
     // The verifier has seen the program, but a plan file's schedule may be anything.
     let is_real = |t: &Transfer| t.from.max(t.to) < ranks && topology.route(t.from, t.to).is_some();

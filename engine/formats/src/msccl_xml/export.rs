@@ -44,6 +44,8 @@ pub enum ExportError {
     NoDialect(Runtime),
     #[error("MSCCL XML has no steps with many peers, and none that run at once")]
     NotPlain,
+    #[error("MSCCL XML has no collective of groups in lockstep")]
+    InLockstep,
     #[error("the range of sizes is empty")]
     NoSizes,
     #[error("{0}")]
@@ -59,6 +61,9 @@ pub fn export<T: AsRef<Program>>(
     verified: &Verified<T>,
     options: &ExportOptions,
 ) -> Result<Exported, ExportError> {
+    if (**verified).as_ref().collective.is_in_lockstep() {
+        return Err(ExportError::InLockstep);
+    }
     let (document, sizes) = build(verified, options)?;
     let mut obstacles =
         obstacles(&document, options.runtime.as_ref().map_or(&Runtime::XML, std::slice::from_ref));

@@ -86,7 +86,7 @@ pub fn nccl_ring_hops(topology: &Topology) -> Vec<(Rank, Rank, f64)> {
 impl NcclModel {
     /// `None` where [`predict_nccl`] is.
     pub fn new(topology: &Topology, collective: &Collective) -> Option<Self> {
-        if collective.ranks() != topology.gpus() {
+        if collective.ranks() != topology.gpus() || collective.is_in_lockstep() {
             return None;
         }
         let algorithms = collectives::available(topology, collective)?;

@@ -16,7 +16,7 @@ use collsynth_model::Request;
 pub use overlay::Overlay;
 use packed::Packed;
 use rails::RailCollectives;
-pub use rails::Rails;
+pub use rails::{Lockstep, Rails};
 
 use crate::Search;
 
@@ -27,6 +27,7 @@ pub const METHODS: &[&dyn Method] = &[
     &Classic::Hierarchical,
     &Rails,
     &RailCollectives,
+    &Lockstep,
     &Classic::Ring,
     &Packed::Trees,
     &Packed::Flow,
@@ -48,6 +49,11 @@ pub trait Method: Sync {
     /// Whether it gets a turn where no method is named.
     fn is_worthwhile(&self, _: &Request) -> bool {
         true
+    }
+
+    /// Whether it plans groups in lockstep, and nothing else.
+    fn is_for_lockstep(&self) -> bool {
+        false
     }
 
     fn obeys_sketches(&self) -> bool {

@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 use super::cut::{self, Crossing};
 use super::flow::Network;
-use super::{distance, partition};
+use super::{distance, lockstep, partition};
 
 /// The visits of a pair of ranks that the bounds from shared caps may make.
 const SHARED_CAP_WORK: usize = 50_000_000;
@@ -58,6 +58,15 @@ pub(super) fn bound_at(topology: &Topology, rates: &[f64], collective: &Collecti
     };
     let (all, root): (Vec<Rank>, _) = ((0..gpus).collect(), [collective.root()]);
     let mut bounds = match collective.kind() {
+        _ if collective.is_in_lockstep() => {
+            let cuts = [false, true].map(|reversed| {
+                let network = &networks[usize::from(reversed)];
+                of_cut(lockstep::busiest_domain(topology, network, collective, reversed), reversed)
+            });
+            cuts.into_iter()
+                .chain(lockstep::all_domains(topology, &networks[0], collective))
+                .collect()
+        }
         Kind::Allgather => vec![multicast(&all, &all, false)],
         Kind::ReduceScatter => vec![multicast(&all, &all, true)],
         Kind::Broadcast => vec![multicast(&root, &all, false)],

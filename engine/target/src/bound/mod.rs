@@ -7,6 +7,7 @@ mod bandwidth;
 mod cut;
 mod distance;
 mod flow;
+mod lockstep;
 mod partition;
 
 pub use bandwidth::{Bound, bandwidth_bound};

@@ -9,7 +9,8 @@ use collsynth_model::{Generation, LinkKind, SwitchKind, Vertex, Wiring};
 pub use calibration::write_calibration;
 pub(super) use calibration::{is_only_calibration, read_calibration};
 pub(super) use read::read;
-pub use write::{write_json, write_tray_json};
+pub use write::write_json;
+pub(super) use write::write_machine;
 
 const GENERATIONS: [(&str, Generation); 6] = [
     ("pascal", Generation::Pascal),

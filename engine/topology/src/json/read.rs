@@ -1,6 +1,6 @@
 //! Reads our topology file.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroUsize;
 
 use collsynth_model::{
@@ -26,6 +26,11 @@ struct File<'a> {
     fabric: Option<String>,
     peer_access: Option<bool>,
     nvlink_domain: Option<NonZeroUsize>,
+    one_nvlink: Option<Value>,
+    #[serde(default)]
+    lost_gpus: BTreeSet<usize>,
+    #[serde(default)]
+    idle_links: bool,
     node_of_gpu: Option<Vec<usize>>,
     #[serde(default, borrow)]
     switches: Vec<&'a RawValue>,
@@ -44,6 +49,17 @@ struct File<'a> {
 struct SwitchEntry {
     name: String,
     kind: String,
+    device: Option<String>,
+    bandwidth: Option<Value>,
+    down: Option<bool>,
+}
+
+/// What a file says about one NIC.
+struct Nic {
+    vertex: Vertex,
+    device: Option<String>,
+    bandwidth: Option<f64>,
+    is_down: bool,
 }
 
 #[derive(Deserialize)]
@@ -68,9 +84,21 @@ struct SharedEntry {
 pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
     let file: File = serde_json::from_str(text)?;
     let mut wiring = gpus_of(&file)?;
-    let mut names = HashMap::new();
-    for_each(text, &file.switches, |SwitchEntry { name, kind }| {
-        let vertex = wiring.add_switch(choose("kind of switch", &kind, &SWITCH_KINDS)?);
+    let (mut names, mut nics) = (HashMap::new(), Vec::new());
+    for_each(text, &file.switches, |SwitchEntry { name, kind, device, bandwidth, down }| {
+        let kind = choose("kind of switch", &kind, &SWITCH_KINDS)?;
+        let vertex = wiring.add_switch(kind);
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-+.".contains(c);
+        if let Some(odd) = device.as_ref().filter(|it| it.len() > 128 || !it.chars().all(is_plain))
+        {
+            bail!("{} is not the name of a device, such as mlx5_3", quoted(odd));
+        }
+        if kind == SwitchKind::Nic {
+            let bandwidth = bandwidth.map(|it| parse_bandwidth(&as_text(&it))).transpose()?;
+            nics.push(Nic { vertex, device, bandwidth, is_down: down == Some(true) });
+        } else if device.is_some() || bandwidth.is_some() || down.is_some() {
+            bail!("only a switch of the kind `nic` takes `device`, `bandwidth` or `down`");
+        }
         let twice = Error::new(format!("two switches are called {}", quoted(&name)));
         names.insert(name, vertex).map_or(Ok(()), |_| Err(twice))
     })?;
@@ -96,7 +124,14 @@ pub(crate) fn read(text: &str, options: &Options) -> Result<Machine> {
     let mut machine = Machine::new(Origin::Spelled, Topology::new(wiring)?.wiring().clone());
     machine.has_real_generation = file.generation.is_some();
     machine.usual_domain = file.nvlink_domain.map(usize::from);
-    find_ports(&mut machine, options)?;
+    machine.one_nvlink = file.one_nvlink.map(|it| parse_bandwidth(&as_text(&it))).transpose()?;
+    machine.has_idle_links = file.idle_links;
+    machine.lost_gpus =
+        file.lost_gpus.iter().map(|&gpu| check_gpu(&machine.wiring, gpu)).try_collect()?;
+    if machine.working_gpus().is_empty() {
+        bail!("`lost_gpus` leaves no GPU");
+    }
+    find_ports(&mut machine, nics, options)?;
     Ok(machine)
 }
 
@@ -201,12 +236,15 @@ fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
 }
 
 /// In a file without a network, the NICs are where `--nodes` plugs in the network.
-fn find_ports(machine: &mut Machine, options: &Options) -> Result<()> {
-    let wiring = &machine.wiring;
-    let is_nic = |&vertex: &usize| wiring.switch_kind(vertex) == Some(SwitchKind::Nic);
-    let nics = (0..wiring.vertices()).filter(is_nic).collect_vec();
+fn find_ports(machine: &mut Machine, nics: Vec<Nic>, options: &Options) -> Result<()> {
     machine.nics = nics.len();
-    if wiring.links.iter().any(|link| link.kind == LinkKind::Network) {
+    if machine.wiring.links.iter().any(|link| link.kind == LinkKind::Network) {
+        if machine.has_idle_links || nics.iter().any(|nic| nic.is_down || nic.bandwidth.is_some()) {
+            bail!(
+                "the file has network links, so it takes neither `idle_links` nor a NIC's \
+                 `bandwidth` or `down`; change or remove the links instead"
+            );
+        }
         if machine.nodes() > 1 {
             return Ok(());
         }
@@ -215,9 +253,12 @@ fn find_ports(machine: &mut Machine, options: &Options) -> Result<()> {
              are on one; give `node_of_gpu`, as in [0, 0, 1, 1]"
         );
     }
-    for nic in nics {
-        let bandwidth = machine.assumed_nic_bandwidth(options);
-        machine.add_port(nic, bandwidth);
+    for Nic { vertex, device, bandwidth, is_down } in nics {
+        let bandwidth = match options.nic_bandwidth.or(bandwidth) {
+            _ if is_down => 0.0,
+            known => known.unwrap_or_else(|| machine.assumed_nic_bandwidth(options)),
+        };
+        machine.add_port(vertex, bandwidth).name = device;
     }
     Ok(())
 }

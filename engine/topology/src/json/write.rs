@@ -7,20 +7,31 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::{GENERATIONS, LINK_KINDS, SWITCH_KINDS, calibration, implied_kind};
+use crate::machine::{Machine, Origin};
 
 /// Reading the result gives an equal topology.
 pub fn write_json(topology: &Topology) -> String {
-    write_tray_json(topology, None)
+    write_machine(&Machine::new(Origin::Spelled, topology.wiring().clone()))
 }
 
-/// Also says how many such nodes share their NVLink switches, which `--nodes` needs.
-pub fn write_tray_json(topology: &Topology, usual_domain: Option<usize>) -> String {
-    let wiring = topology.wiring();
+/// Its wiring must be that of a [`Topology`].
+pub(crate) fn write_machine(machine: &Machine) -> String {
+    let wiring = &machine.wiring;
+    let ports: HashMap<_, _> = machine.ports.iter().map(|port| (port.nic, port)).collect();
     let mut counts = HashMap::new();
-    let switches = wiring.switches.iter().map(|&kind| {
+    let switches = (wiring.gpus()..).zip(&wiring.switches).map(|(vertex, &kind)| {
         let (kind, number) = (name_of(kind, &SWITCH_KINDS), counts.entry(kind).or_insert(0));
         *number += 1;
-        json!({ "name": format!("{kind}{}", *number - 1), "kind": kind })
+        let mut entry = json!({ "name": format!("{kind}{}", *number - 1), "kind": kind });
+        let Some(port) = ports.get(&vertex) else { return entry };
+        if let Some(name) = &port.name {
+            entry["device"] = json!(name);
+        }
+        match port.bandwidth {
+            0.0 => entry["down"] = json!(true),
+            rate => entry["bandwidth"] = json!(format!("{} Gb/s", 8.0 * rate)),
+        }
+        entry
     });
     let switches = switches.collect_vec();
     let end = |vertex: Vertex| match vertex.checked_sub(wiring.gpus()) {
@@ -59,8 +70,14 @@ pub fn write_tray_json(topology: &Topology, usual_domain: Option<usize>) -> Stri
         ("generation", Some(json!(name_of(wiring.generation, &GENERATIONS)).to_string())),
         ("fabric", (wiring.fabric != Fabric::default()).then(|| format!("\"{}\"", wiring.fabric))),
         ("peer_access", wiring.no_peer_access.then(|| false.to_string())),
-        ("nvlink_domain", usual_domain.map(|nodes| nodes.to_string())),
-        ("node_of_gpu", (topology.nodes() > 1).then(|| json!(wiring.node_of_gpu).to_string())),
+        ("nvlink_domain", machine.usual_domain.map(|nodes| nodes.to_string())),
+        ("one_nvlink", machine.one_nvlink.map(|rate| format!("\"{rate} GB/s\""))),
+        (
+            "lost_gpus",
+            (!machine.lost_gpus.is_empty()).then(|| json!(machine.lost_gpus).to_string()),
+        ),
+        ("idle_links", machine.has_idle_links.then(|| true.to_string())),
+        ("node_of_gpu", (machine.nodes() > 1).then(|| json!(wiring.node_of_gpu).to_string())),
         ("switches", list(switches.iter().cloned())),
         ("links", list(links)),
         ("shared", list(shared)),

@@ -23,6 +23,30 @@ pub fn parse_hosts(text: &str) -> Result<Vec<String>> {
     if names.is_empty() { Err(wrong("is empty".into())) } else { Ok(names) }
 }
 
+/// The hostlist of these names, in their order.
+pub fn fold_hosts(names: &[&str]) -> String {
+    let split = names.iter().map(|name| {
+        let (stem, digits) =
+            name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+        (stem, digits, digits.parse::<u32>().ok())
+    });
+    let split = split.collect_vec();
+    let patterns = split.chunk_by(|a, b| a.0 == b.0 && a.2.and(b.2).is_some()).map(|same| {
+        let follows = |a: &(&str, &str, Option<u32>), b: &(&str, &str, Option<u32>)| {
+            b.1 == format!("{:01$}", u64::from(a.2.unwrap_or(0)) + 1, a.1.len())
+        };
+        let mut ranges = same.chunk_by(follows).map(|run| match run {
+            [first, .., last] => format!("{}-{}", first.1, last.1),
+            _ => run[0].1.into(),
+        });
+        match same {
+            [(stem, digits, _)] => format!("{stem}{digits}"),
+            _ => format!("{}[{}]", same[0].0, ranges.join(",")),
+        }
+    });
+    patterns.format(",").to_string()
+}
+
 fn expand(pattern: &str, room: usize) -> Result<Vec<String>, String> {
     let too_many = || format!("has more than {MAX_NAMES} names");
     let unmatched = || "has an unmatched bracket".to_owned();

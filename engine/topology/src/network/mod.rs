@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use collsynth_model::{Link, LinkKind, MAX_BANDWIDTH, SwitchKind, Vertex};
 use itertools::Itertools;
 
-pub use hostlist::parse_hosts;
+pub use hostlist::{fold_hosts, parse_hosts};
 pub use slurm::SlurmNetwork;
 use slurm::{Job, Kind, Layout};
 

@@ -13,13 +13,12 @@ const VERSION: u32 = size_of::<nvmlGpuFabricInfo_v2_t>() as u32 | 2 << 24;
 /// The name of this machine's NVLink domain, if NVML tells of one that can span nodes.
 pub fn local_clique() -> Option<String> {
     let nvml = Nvml::init().ok()?;
-    let indices = 0..nvml.device_count().ok()?;
-    of_all(&indices.filter_map(|index| nvml.device_by_index(index).ok()).collect_vec())
+    of_all(super::nvml::gpus(&nvml).ok()?.iter().flatten().map(|gpu| &gpu.device))
 }
 
 /// `None` unless all these GPUs are in one.
-pub(super) fn of_all(devices: &[Device]) -> Option<String> {
-    devices.iter().map(of).all_equal_value().ok()?
+pub(super) fn of_all<'a>(devices: impl Iterator<Item = &'a Device<'a>>) -> Option<String> {
+    devices.map(of).all_equal_value().ok()?
 }
 
 /// A clique's id is only unique within its cluster, so the name has both, as Kubernetes' label

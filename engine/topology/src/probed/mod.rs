@@ -12,6 +12,7 @@ mod p2p_table;
 mod pci_only;
 mod pcie;
 mod products;
+mod sysfs;
 
 /// The most GPUs, and the most NICs, in a report of one machine.
 const MAX_DEVICES: usize = 256;

@@ -50,6 +50,7 @@ impl Nvlinks {
             return;
         }
         let link = options.link_bandwidth.unwrap_or(model.link_bandwidth);
+        machine.one_nvlink = Some(link).filter(|_| !model.is_amd() && self.most_on_one_gpu() > 0);
         let mut switch = None;
         for (gpu, &count) in self.to_switch.iter().enumerate().filter(|&(_, &count)| count > 0) {
             let switch =
@@ -101,7 +102,11 @@ impl Nvlinks {
             return;
         }
         for count in counts.iter().filter(|&&count| count < expected).sorted().dedup() {
-            let gpus: Vec<_> = counts.iter().positions(|other| other == count).collect();
+            let gpus = machine.working_gpus().into_iter().filter(|&gpu| counts[gpu] == *count);
+            let gpus = gpus.collect_vec();
+            if gpus.is_empty() {
+                continue;
+            }
             let (who, have) = (gpu_list(&gpus), if gpus.len() == 1 { "has" } else { "have" });
             machine.warnings.push(format!(
                 "{who} {have} {count} {noun} where {measure} {expected}; links may be down. \

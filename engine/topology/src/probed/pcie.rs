@@ -37,6 +37,11 @@ impl Groups {
     }
 }
 
+/// The GB/s of a lane at so many GT/s. The first two generations spend a fifth on their code.
+pub(super) fn lane_bandwidth(transfers: f64) -> f64 {
+    transfers / if transfers < 8.0 { 10.0 } else { 8.0 }
+}
+
 /// The speed of PCIe links whose speed the input does not give.
 pub(super) fn assumed_bandwidth(machine: &mut Machine, model: GpuModel, options: &Options) -> f64 {
     options.pcie_bandwidth.unwrap_or_else(|| {

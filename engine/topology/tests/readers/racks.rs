@@ -2,8 +2,8 @@
 
 use collsynth_model::{Fabric, LinkKind, Topology};
 use collsynth_topology::{
-    Loaded, Member, Network, Node, Options, SlurmNetwork, load_nodes, named_with, number_domains,
-    of_concurrent_groups, parse, parse_hosts, write_json,
+    ClusterNetwork, Loaded, Member, Network, Node, Options, SlurmNetwork, load_nodes, named_with,
+    number_domains, parse, parse_hosts, write_json,
 };
 use itertools::Itertools;
 
@@ -205,9 +205,15 @@ fn a_group_within_a_domain_takes_no_share_of_a_nic() {
     let member = |name, domain, gpu| Member { name, node: &node, domain, gpus: vec![gpu] };
     let groups =
         [vec![member("a", 0, 0), member("b", 0, 0)], vec![member("a", 0, 1), member("c", 1, 1)]];
-    let found = of_concurrent_groups(&groups).into_iter().map(Result::unwrap).map(|topology| {
-        (topology.route(0, 1).unwrap().bandwidth, has_network(&topology), topology.wiring().fabric)
-    });
+    let found = ClusterNetwork::default().topologies(&groups).into_iter().map(Result::unwrap).map(
+        |topology| {
+            (
+                topology.route(0, 1).unwrap().bandwidth,
+                has_network(&topology),
+                topology.wiring().fabric,
+            )
+        },
+    );
     assert_eq!(
         found.collect_vec(),
         [(300.0, false, Fabric::Infiniband), (25.0, true, Fabric::Efa)]

@@ -4,7 +4,7 @@ use std::error::Error;
 
 use collsynth_model::{Rank, Topology};
 use collsynth_runtime::{NodeDescription, Settings, digest};
-use collsynth_topology::{self as topology, Node, number_domains, of_concurrent_groups};
+use collsynth_topology::{self as topology, ClusterNetwork, Node, number_domains};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -56,12 +56,18 @@ impl Cluster {
         let here = hosts.iter().position(|host| host.ranks == own.ranks).ok_or(Stop::Missed)?;
         let in_rack = hosts.iter().zip(&racks).filter(|(_, rack)| **rack == racks[here]);
         let rack = in_rack.flat_map(|(host, _)| &host.ranks).copied().sorted().collect_vec();
-        let has_racks = !racks.iter().all_unique() && Window::is_possible(session, &rack)?;
+        // A window needs a communicator of all its ranks, which tied groups lack.
+        let is_tie = session.groups > 1;
+        let has_racks =
+            !is_tie && !racks.iter().all_unique() && Window::is_possible(session, &rack)?;
         let (domains, domain) = match has_racks {
             true => (racks, rack),
             false => ((0..hosts.len()).collect(), own.ranks.clone()),
         };
-        let topology = Budget::admit_planning(members.len(), hosts.len())
+        let topology = (!is_tie)
+            .then_some(())
+            .ok_or("a tie takes only plans that were staged for it".to_owned())
+            .and_then(|()| Budget::admit_planning(members.len(), hosts.len()))
             .and_then(|()| join(&hosts, &nodes, &domains, &own.barred).map_err(unknown));
         // The network between other hosts may be another.
         let named = hosts
@@ -97,7 +103,7 @@ fn join(
         itertools::izip!(&names, nodes, domains, hosts).map(|(name, node, &domain, host)| {
             topology::Member { name, node, domain, gpus: host.gpus.clone() }
         });
-    let joined = of_concurrent_groups(&[members.collect()]).remove(0)?;
+    let joined = ClusterNetwork::default().topologies(&[members.collect()]).remove(0)?;
     let ranks = hosts.iter().flat_map(|host| &host.ranks).copied().collect_vec();
     Ok(joined.renumbered(&ranks).without_peer_access(barred)?)
 }

@@ -221,7 +221,8 @@ impl<'a> Run<'a> {
                 buffer,
                 count: bytes as usize,
                 data_type: BYTES,
-                peer: own.peer as c_int,
+                // In a tie, the wires have only this rank's group.
+                peer: (own.peer % self.launch.comm.identity.ranks) as c_int,
                 comm: memory.wires[leg.wire],
                 stream: self.stream_of(number),
             };

@@ -1,6 +1,6 @@
 //! What a communicator runs on: its ranks' GPUs, their nodes, and which of them share memory.
 
-use collsynth_model::{Rank, Topology};
+use collsynth_model::{Collective, CollectiveError, Rank, Topology};
 use collsynth_runtime::cuda::{Gpu, made};
 use collsynth_runtime::{Area, Settings, build_digest};
 use itertools::Itertools;
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::cluster::Cluster;
 use super::node::OwnNode;
 use super::session::{Session, Stop};
-use super::staged::StagedJob;
+use super::staged::{Staged, StagedJob};
+use crate::call::Class;
 use crate::process;
 
 #[derive(Serialize, Deserialize)]
@@ -32,6 +33,8 @@ pub struct Machine {
     /// Or why the ranks make no plans themselves.
     pub topology: Result<Topology, String>,
     pub nodes: usize,
+    /// More than 1 in a tie.
+    pub groups: usize,
     /// Whether memory is shared between the nodes of each NVLink rack.
     pub has_racks: bool,
     /// The ranks of this rank's node or rack, in rising order.
@@ -79,12 +82,24 @@ impl Machine {
             gpu_numbers: own.gpu_numbers,
             topology,
             nodes,
+            groups: session.groups,
             has_racks,
             domain,
             staged,
             hardware,
             software: software(gpu),
         })
+    }
+
+    pub fn collective(&self, class: &Class) -> Result<Collective, CollectiveError> {
+        match self.groups {
+            1 => Collective::new(class.kind, self.members.len(), class.root),
+            groups => Collective::in_lockstep(class.kind, self.members.len(), groups),
+        }
+    }
+
+    pub fn find_staged(&self, class: &Class) -> Option<Staged> {
+        self.staged.as_ref()?.find(class, self)
     }
 
     pub fn job_ranks(&self) -> Option<Vec<usize>> {

@@ -4,8 +4,8 @@
 //! ranks have unmapped it, which may be when some later communicator comes or goes.
 
 use std::ffi::c_void;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use collsynth_model::{Rail, Rank};
@@ -74,7 +74,7 @@ impl AbortWords {
 pub struct Memory {
     pub gpu: &'static Gpu,
     pub communicator: Communicator,
-    pub chain: Chain,
+    pub chain: Arc<Chain>,
     /// For loading and racing.
     pub stream: Stream,
     pub sides: Sides,
@@ -152,6 +152,7 @@ impl Memory {
     ) -> Result<Self, Box<dyn std::error::Error>> {
         let (gpu, rank, ranks) = (machine.gpu, session.rank, machine.members.len());
         let (area, chain, stream) = (machine.area(), Chain::new(gpu)?, Stream::new(gpu)?);
+        let chain = session.comm.chain.get_or_init(|| chain.into()).clone();
         let words = AbortWords::new(gpu)?;
         let abort = session.comm.abort_words.get_or_init(|| words).on_gpu;
         let presence = session.presence();
@@ -292,7 +293,8 @@ impl Memory {
 
     /// Ends whatever a failed race has left waiting on them. No plan that is kept may have legs.
     pub fn abort_wires(&mut self, comm: &Comm) {
-        comm.wires.abort();
+        comm.wires
+            .abort(|wire| self.wires.contains(&wire) || self.rails.iter().any(|it| it.1 == wire));
         self.wires.clear();
         self.rails.clear();
     }

@@ -14,6 +14,7 @@ mod race;
 mod ready;
 mod session;
 mod staged;
+mod tie;
 mod window;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -32,9 +33,11 @@ use self::plans::Offer;
 pub use self::race::Times;
 pub use self::ready::{Launch, Ready, launch};
 use self::session::{Session, Stop};
+use self::staged::Staged;
+pub use self::tie::Tie;
 use crate::call::{Call, Class};
 use crate::chain::{Relaxed, capture_of};
-use crate::comm::{Comm, Route};
+use crate::comm::{Comm, Route, State};
 use crate::meeting::{Meeting, poll_for};
 use crate::process::{self, SETTINGS};
 
@@ -48,11 +51,14 @@ pub struct Question {
     pub call: Call,
     pub class: Class,
     pub number: u64,
+    /// Whether it is for the groups that the communicator is tied to. Those count their own calls.
+    pub is_tied: bool,
 }
 
-/// What the ranks of a communicator have set up together.
+/// What the ranks of a communicator, or of a tie, have set up together.
 pub struct Team {
     meeting: Meeting,
+    groups: usize,
     machine: Option<Machine>,
     pub memory: Option<Memory>,
     /// By collective, root and size.
@@ -67,8 +73,13 @@ pub struct Team {
 
 impl Team {
     pub fn new(meeting: Meeting) -> Self {
+        Self::of_groups(meeting, 1)
+    }
+
+    fn of_groups(meeting: Meeting, groups: usize) -> Self {
         Self {
             meeting,
+            groups,
             machine: None,
             memory: None,
             offers: FxHashMap::default(),
@@ -85,6 +96,15 @@ impl Team {
 
     pub fn job_ranks(&self) -> Option<Vec<usize>> {
         self.machine.as_ref()?.job_ranks()
+    }
+
+    /// Whether the staged job gives this class a plan of that tie.
+    pub fn leaves_to(&self, tie: &Tie, class: &Class) -> bool {
+        matches!(self.find_staged(class), Some(Staged::Tied(_, groups)) if groups == tie.groups)
+    }
+
+    fn find_staged(&self, class: &Class) -> Option<Staged> {
+        self.machine.as_ref()?.find_staged(class)
     }
 }
 
@@ -143,10 +163,10 @@ pub fn put_off(question: &Question) {
     miss(question, "its group holds calls that only NCCL can take");
 }
 
-fn miss(Question { comm, class, number, .. }: &Question, reason: &'static str) {
+fn miss(Question { comm, class, number, is_tied, .. }: &Question, reason: &'static str) {
     let mut state = comm.lock();
     state.route(*class).reason = reason.into();
-    if let Some(team) = state.team.as_mut().filter(|team| *number >= team.next_try) {
+    if let Some(team) = state.team_of(*is_tied).filter(|team| *number >= team.next_try) {
         team.meeting.cancel(*number);
         team.misses += 1;
         team.next_try = number + 4u64.pow(team.misses.min(16) - 1);
@@ -157,16 +177,16 @@ const MISSED: &str = "the ranks did not all come to the race in time";
 
 /// Waits for the work before the call, which would disturb the race.
 unsafe fn is_due(question: &Question) -> bool {
-    let Question { comm, call, class, number } = question;
+    let Question { comm, call, class, number, is_tied } = question;
     let mut state = comm.lock();
-    if state.team.as_ref().is_none_or(|team| *number < team.next_try) {
+    if state.team_of(*is_tied).is_none_or(|team| *number < team.next_try) {
         state.route(*class).reason = MISSED.into();
         return false;
     }
     // The meeting reports a GPU that cannot be used.
     let Ok(gpu) = gpu_of(comm) else { return true };
     let (Ok(_current), _relaxed) = (gpu.select(), Relaxed::new(gpu)) else { return true };
-    if let Ok(Some(_)) = unsafe { capture_of(gpu, call.stream) } {
+    if unsafe { is_captured(comm, call) } {
         state.route(*class).reason = "first seen under graph capture".into();
         return false;
     }
@@ -182,6 +202,14 @@ unsafe fn is_due(question: &Question) -> bool {
     is_idle
 }
 
+/// # Safety
+/// The call keeps NCCL's rules.
+pub unsafe fn is_captured(comm: &Comm, call: &Call) -> bool {
+    let capture =
+        |gpu: &Gpu| gpu.select().and_then(|_current| unsafe { capture_of(gpu, call.stream) });
+    gpu_of(comm).is_ok_and(|gpu| matches!(capture(gpu), Ok(Some(_))))
+}
+
 fn gpu_of(comm: &Comm) -> Result<&'static Gpu, String> {
     let gpus = Gpu::all().map_err(|error| match error {
         Error::NoGpu(reason) => reason,
@@ -190,58 +218,87 @@ fn gpu_of(comm: &Comm) -> Result<&'static Gpu, String> {
     gpus.get(comm.identity.device).ok_or_else(|| "the driver does not have NCCL's GPU".into())
 }
 
+/// How a meeting ends, if it takes place.
+enum Decision {
+    Route(Route),
+    /// The class is for these groups to decide on together.
+    Tie(Box<Tie>),
+}
+
 fn meet(question: &Question) {
-    let Question { comm, class, number, .. } = question;
+    let Question { comm, class, number, is_tied, .. } = question;
     let mut state = comm.lock();
     // An earlier call of the same group may have settled this.
-    if state.barred().is_some() || state.route(*class).is_decided {
+    let is_ours = *is_tied || state.barred().is_none() && !state.is_tied(*class);
+    if !is_ours || state.route(*class).is_decided {
         return;
     }
-    let Some(team) = state.team.as_mut().filter(|team| *number >= team.next_try) else {
+    // A tie's plans are staged for its groups' own communicators.
+    let staged = state.team.as_ref().filter(|_| *is_tied).and_then(|own| own.find_staged(class));
+    let may_tie = state.tie.is_none();
+    let Some(team) = state.team_of(*is_tied).filter(|team| *number >= team.next_try) else {
         state.route(*class).reason = MISSED.into();
         return;
     };
-    let outcome =
-        catch_unwind(AssertUnwindSafe(|| decide(team, question))).unwrap_or(Err(Stop::Missed));
+    let outcome = catch_unwind(AssertUnwindSafe(|| decide(team, question, staged, may_tie)))
+        .unwrap_or(Err(Stop::Missed));
     if !matches!(outcome, Err(Stop::Missed)) {
         team.misses = 0;
     }
     match (&outcome, &mut team.memory) {
-        (Ok(Route { plan: Some(plan), .. }), _) => team.keeps_legs |= plan.legs().is_some(),
+        (Ok(Decision::Route(Route { plan: Some(plan), .. })), _) => {
+            team.keeps_legs |= plan.legs().is_some()
+        }
         (Err(Stop::Missed | Stop::Communicator(_)), Some(memory)) if !team.keeps_legs => {
             memory.abort_wires(comm)
         }
         _ => {}
     }
-    let decided = match outcome {
-        Ok(route) => route,
+    let speaks = team.meeting.rank == 0;
+    match outcome {
+        Ok(Decision::Route(route)) => keep(&mut state, class, route),
+        Ok(Decision::Tie(tie)) => state.tie = Some(*tie),
         Err(Stop::Missed) => {
             drop(state);
-            return miss(question, MISSED);
+            miss(question, MISSED);
         }
         Err(Stop::Class(cause)) => {
-            process::warn(&cause, comm.identity.rank == 0);
-            Route { reason: cause.into(), ..Route::default() }
+            process::warn(&cause, speaks);
+            keep(&mut state, class, Route { reason: cause.into(), ..Route::default() });
         }
         Err(Stop::Communicator(cause)) => {
-            process::warn(&cause, comm.identity.rank == 0);
-            return state.bar(cause);
+            process::warn(&cause, speaks);
+            state.route(*class).reason = cause.clone().into();
+            match state.tie.as_mut().filter(|_| *is_tied) {
+                Some(tie) => tie.barred = Some(cause),
+                None => state.bar(cause),
+            }
         }
-    };
+    }
+}
+
+fn keep(state: &mut State, class: &Class, decided: Route) {
     state.is_chained |= decided.plan.is_some();
     let route = state.route(*class);
     // A class that gets a plan keeps the reason for which its first calls did not.
     let reason = if decided.plan.is_some() { route.reason.clone() } else { decided.reason };
-    *route = Route { is_decided: true, reason, tally: route.tally, ..decided };
+    *route =
+        Route { is_decided: true, is_tied: route.is_tied, reason, tally: route.tally, ..decided };
 }
 
-fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
-    let Question { comm, call, class, number } = question;
+/// `staged` is for a tie. A communicator finds its own.
+fn decide(
+    team: &mut Team,
+    question: &Question,
+    staged: Option<Staged>,
+    may_tie: bool,
+) -> Result<Decision, Stop> {
+    let Question { comm, call, class, number, is_tied } = question;
     let (gpu, settings) = (gpu_of(comm), SETTINGS.as_ref().map_err(|_| Stop::Missed)?);
     let _relaxed = gpu.as_ref().map(|gpu| Relaxed::new(gpu));
     let current = gpu.clone().and_then(|gpu| gpu.select().map_err(|error| error.to_string()));
 
-    let mut session = Session::new(&mut team.meeting, comm, *number);
+    let mut session = Session::new(&mut team.meeting, comm, team.groups, *number);
     let asked = current.as_ref().map(|_| format!("{class:?} {}", call.part_bytes()));
     let asked = session.share_within(ARRIVAL_PATIENCE, asked)?;
     let gpu = gpu.map_err(Stop::Communicator)?;
@@ -252,6 +309,15 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
         Some(machine) => &*machine,
         none => none.insert(Machine::survey(&mut session, gpu, settings)?),
     };
+    let staged = match staged.or_else(|| machine.find_staged(class)) {
+        Some(Staged::Tied(_, groups)) if may_tie => {
+            return Tie::form(comm, machine, groups, *number).map(|tie| Decision::Tie(tie.into()));
+        }
+        Some(Staged::Tied(..)) if !is_tied => {
+            Some(Staged::Nccl("the communicator is tied to the groups of another set".into()))
+        }
+        staged => staged,
+    };
 
     // The plans of one node are small.
     let budget = if machine.nodes == 1 { &mut Budget::default() } else { &mut team.budget };
@@ -259,9 +325,21 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
     let offer = match team.offers.entry((class.kind, class.root, class.size)) {
         std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
         std::collections::hash_map::Entry::Vacant(new) => {
-            new.insert(plans::offer(&mut session, machine, class, budget, turn)?)
+            new.insert(plans::offer(&mut session, machine, class, staged.as_ref(), budget, turn)?)
         }
     };
+    try_offer(&mut session, machine, offer, question, budget, &mut team.memory).map(Decision::Route)
+}
+
+fn try_offer(
+    session: &mut Session,
+    machine: &Machine,
+    offer: &mut Offer,
+    Question { call, class, .. }: &Question,
+    budget: &mut Budget,
+    memory: &mut Option<Memory>,
+) -> Result<Route, Stop> {
+    let settings = SETTINGS.as_ref().map_err(|_| Stop::Missed)?;
     let on_nccl = |reason: String| Route { reason: reason.into(), ..Route::default() };
     let candidate = match offer {
         Offer::Plan(candidate) => candidate,
@@ -278,20 +356,19 @@ fn decide(team: &mut Team, question: &Question) -> Result<Route, Stop> {
         times,
         ..on_nccl("the plan was not 10% faster in the race".into())
     };
-    let mut times =
-        if settings.prefer_plans { None } else { race::recall(&mut session, &verdicts)? };
+    let mut times = if settings.prefer_plans { None } else { race::recall(session, &verdicts)? };
     if times.is_some_and(|times| !times.plan_wins()) {
         return Ok(lost(times));
     }
-    if let Some(reason) = session.objection(budget.race(comm.identity.ranks).err())? {
+    if let Some(reason) = session.objection(budget.race(machine.members.len()).err())? {
         return Ok(on_nccl(reason));
     }
-    let memory = Memory::set_up(&mut team.memory, &mut session, machine)?;
+    let memory = Memory::set_up(memory, session, machine)?;
     let trial = race::Trial::new(call, machine);
-    let ready = ready::prepare(&mut session, memory, candidate, class, &trial)?;
+    let ready = ready::prepare(session, memory, candidate, class, &trial)?;
     let is_timed = !settings.prefer_plans && times.is_none();
-    if let Some(measured) = race::run(&mut session, memory, machine, &ready, &trial, is_timed)? {
-        times = Some(race::remember(&mut session, &verdicts, measured)?);
+    if let Some(measured) = race::run(session, memory, machine, &ready, &trial, is_timed)? {
+        times = Some(race::remember(session, &verdicts, measured)?);
     }
     if times.is_some_and(|times| !times.plan_wins()) {
         return Ok(lost(times));

@@ -7,7 +7,7 @@ use collsynth_model::{Collective, Kind, Plan, PlanId, Program, Rank, Request};
 use collsynth_proto::{decode_plan, decode_program, encode_plan};
 use collsynth_renumber::{permuted_program, renumbered};
 use collsynth_runtime::{
-    Cached, Loaded, Lowered, Operator, OwnLegs, averages_in_place, build_digest, digest,
+    Cached, Loaded, Lowered, Operator, OwnLeg, OwnLegs, averages_in_place, build_digest, digest,
     legs_can_average,
 };
 use collsynth_synthesize::{quick_for_job, refit_for_job};
@@ -91,12 +91,13 @@ pub fn offer(
     session: &mut Session,
     machine: &Machine,
     class: &Class,
+    staged: Option<&Staged>,
     budget: &mut Budget,
     turn: usize,
 ) -> Result<Offer, Stop> {
     let neighbours = machine.members.iter().positions(|it| it.node == session.node()).collect_vec();
     let plans = neighbours[turn % neighbours.len()] == session.rank;
-    let mut finder = Finder { machine, class, rank: session.rank, budget, plans };
+    let mut finder = Finder { machine, class, staged, rank: session.rank, budget, plans };
     let first = plans.then(|| finder.find());
     let refusal = first.iter().find_map(|found| match found {
         Err(NoPlan::Meant(reason)) => Some(reason.clone()),
@@ -134,6 +135,7 @@ fn trouble<E: std::fmt::Display>(what: &str) -> impl Fn(E) -> NoPlan {
 struct Finder<'a> {
     machine: &'a Machine,
     class: &'a Class,
+    staged: Option<&'a Staged>,
     rank: Rank,
     budget: &'a mut Budget,
     /// Whether it is this rank's turn.
@@ -142,18 +144,18 @@ struct Finder<'a> {
 
 impl Finder<'_> {
     fn find(&mut self) -> Result<Candidate, NoPlan> {
-        match self.machine.staged.as_ref().and_then(|job| job.find(self.class, self.machine)) {
-            Some(Staged::Nccl(reason)) => Err(NoPlan::Meant(reason)),
-            Some(Staged::Plan(staged)) => {
-                let candidate = self.staged(&staged)?;
-                Ok(Candidate { id: staged.id.unwrap_or(candidate.id), ..candidate })
+        match self.staged {
+            Some(Staged::Nccl(reason)) => Err(NoPlan::Meant(reason.clone())),
+            Some(Staged::Plan(staged) | Staged::Tied(staged, _)) => {
+                let candidate = self.staged(staged)?;
+                Ok(Candidate { id: staged.id.clone().unwrap_or(candidate.id), ..candidate })
             }
             None => self.made_here(),
         }
     }
 
     fn collective(&self) -> Result<Collective, Box<dyn Error>> {
-        Ok(Collective::new(self.class.kind, self.machine.members.len(), self.class.root)?)
+        Ok(self.machine.collective(self.class)?)
     }
 
     fn made_here(&mut self) -> Result<Candidate, NoPlan> {
@@ -191,6 +193,9 @@ impl Finder<'_> {
             }
             let content = digest(&[format!("{} {new_rank:?} {blocks}", staged.name).as_bytes()]);
             return self.prove(program, content);
+        }
+        if self.machine.groups > 1 {
+            return Err(NoPlan::Trouble(format!("{unusable}: it has no legs")));
         }
         let admitted = Budget::admit_planning(new_rank.len(), self.machine.nodes);
         admitted.and_then(|()| self.budget.plan(new_rank.len())).map_err(NoPlan::Meant)?;
@@ -238,6 +243,15 @@ impl Finder<'_> {
             machine.area().admit(&lowered.needs)?;
             Form::Whole(lowered)
         };
+        // A wire has the ranks of one group.
+        let group = program.collective.group_of(rank);
+        let leaves_group = |leg: &OwnLeg<_>| {
+            leg.rail.is_some() && machine.groups > 1
+                || leg.messages.iter().any(|it| !group.contains(&it.peer))
+        };
+        if matches!(&form, Form::Legs(legs) if legs.list.iter().any(leaves_group)) {
+            return Err("it crosses the network between groups".into());
+        }
         // Each rank checks its own connections.
         let connections = form.launches().into_iter().flat_map(|launch| &launch.connections);
         let ends =

@@ -75,7 +75,7 @@ pub struct Trial {
 
 impl Trial {
     pub fn new(call: &Call, machine: &Machine) -> Self {
-        let ranks = machine.members.len();
+        let ranks = machine.members.len() / machine.groups;
         let most_timed =
             if machine.nodes == 1 { MOST_TIMED_BYTES } else { MOST_TIMED_BYTES_ACROSS_NODES };
         let at_most = |bytes: u64| {
@@ -96,7 +96,8 @@ pub fn run(
     trial: &Trial,
     is_timed: bool,
 ) -> Result<Option<Times>, Stop> {
-    let ranks = machine.members.len();
+    let collective = machine.collective(&plan.class).or(Err(Stop::Missed))?;
+    let ranks = collective.group_size();
     let longest = if is_timed { trial.timed } else { trial.checked };
     let each = longest.size(ranks).next_multiple_of(LINE_BYTES);
     let buffers = borrow(&memory.stream, 2 * each, machine);
@@ -109,7 +110,7 @@ pub fn run(
         ..call
     };
     let mut race = Race { session, memory, plan, ranks };
-    race.check(placed(trial.checked))?;
+    race.check(&collective, placed(trial.checked))?;
     is_timed.then(|| race.time(placed(trial.timed))).transpose()
 }
 
@@ -139,17 +140,16 @@ struct Race<'a, 'b> {
     session: &'a mut Session<'b>,
     memory: &'a Memory,
     plan: &'a Ready,
+    /// Of one group.
     ranks: usize,
 }
 
 impl Race<'_, '_> {
     /// Runs NCCL, and then the plan both out of place and in place.
-    fn check(&mut self, call: Call) -> Result<(), Stop> {
+    fn check(&mut self, collective: &Collective, call: Call) -> Result<(), Stop> {
         let (class, rank, part_bytes) = (self.plan.class, self.session.rank, call.part_bytes());
-        let collective =
-            Collective::new(class.kind, self.ranks, class.root).or(Err(Stop::Missed))?;
         let elements = part_bytes / class.data_type.bytes();
-        let data = ExactData::new(class.data_type, class.operator, elements, &collective, 0);
+        let data = ExactData::new(class.data_type, class.operator, elements, collective, 0);
         let input: Vec<_> =
             (0..collective.input_parts()).flat_map(|part| data.part(part, &[rank])).collect();
         let output_parts =

@@ -20,6 +20,8 @@ const RACE_TIMEOUT_NS: u64 = 30_000_000_000;
 
 pub struct Ready {
     pub class: Class,
+    /// Whether it is for groups in lockstep.
+    pub is_tied: bool,
     loaded: Arc<Form<Loaded>>,
     /// For Simple and for LL. A size at which LL would need too many messages runs as Simple.
     kernels: [Option<Kernels>; 2],
@@ -33,7 +35,8 @@ pub fn prepare(
     trial: &Trial,
 ) -> Result<Ready, Stop> {
     let loaded = session.confirm(candidate.load(memory)).map_err(Stop::of_class_only)?;
-    let mut ready = Ready { class: *class, loaded, kernels: [None; 2] };
+    let mut ready =
+        Ready { class: *class, is_tied: session.groups > 1, loaded, kernels: [None; 2] };
     let (gpu, launches) = (memory.gpu, ready.extremes(memory, trial, session.comm.identity.ranks));
     let load = move || {
         let (mut kernels, _relaxed) = ([None; 2], crate::chain::Relaxed::new(gpu));

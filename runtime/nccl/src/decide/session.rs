@@ -33,13 +33,15 @@ impl Stop {
 pub struct Session<'a> {
     meeting: &'a mut Meeting,
     pub comm: &'a Comm,
+    /// In a tie, those of its groups come one after another.
     pub rank: Rank,
+    pub groups: usize,
     call: u64,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(meeting: &'a mut Meeting, comm: &'a Comm, call: u64) -> Self {
-        Self { meeting, comm, rank: comm.identity.rank, call }
+    pub fn new(meeting: &'a mut Meeting, comm: &'a Comm, groups: usize, call: u64) -> Self {
+        Self { rank: meeting.rank, meeting, comm, groups, call }
     }
 
     /// Every rank's value, or the first rank's failure.

@@ -19,12 +19,14 @@ const FORMAT_VERSION: u32 = 1;
 pub struct StagedJob {
     folder: PathBuf,
     index: Index,
+    /// The same on all its nodes, whose indexes each have only the groups that are there.
     pub digest: String,
 }
 
 #[derive(Deserialize)]
 struct Index {
     format_version: u32,
+    job_version: Option<String>,
     ranks: Vec<Place>,
     groups: Vec<Group>,
 }
@@ -37,6 +39,10 @@ struct Place {
 
 #[derive(Deserialize)]
 struct Group {
+    #[serde(default)]
+    set: String,
+    #[serde(default)]
+    number: u32,
     ranks: Vec<usize>,
     bindings: Vec<Binding>,
 }
@@ -51,6 +57,7 @@ struct Binding {
     fallback: Option<Fallback>,
     plan_id: Option<String>,
     file: Option<String>,
+    tied_groups: Option<Vec<u32>>,
 }
 
 #[derive(Deserialize)]
@@ -60,7 +67,24 @@ struct Fallback {
 
 pub enum Staged {
     Plan(StagedPlan),
+    /// For the ranks of all these groups.
+    Tied(StagedPlan, TiedGroups),
     Nccl(String),
+}
+
+#[derive(PartialEq)]
+pub struct TiedGroups {
+    pub job: String,
+    pub set: String,
+    /// Within the set. This communicator's is among them.
+    pub numbers: Vec<u32>,
+    pub own: u32,
+}
+
+impl TiedGroups {
+    pub fn place(&self) -> usize {
+        self.numbers.iter().take_while(|&&number| number != self.own).count()
+    }
 }
 
 pub struct StagedPlan {
@@ -100,7 +124,8 @@ impl StagedJob {
         if index.format_version != FORMAT_VERSION {
             return Err(unreadable(format!("its format version is {}", index.format_version)));
         }
-        Ok(Some(Self { folder, index, digest: digest(&[&text]) }))
+        let digest = digest(&[index.job_version.as_ref().map_or(&text[..], String::as_bytes)]);
+        Ok(Some(Self { folder, index, digest }))
     }
 
     /// What the job says about a class on this communicator.
@@ -113,18 +138,18 @@ impl StagedJob {
         let least_doubt = matches.first().map(|((doubt, _), _)| *doubt);
         let matches = matches.iter().filter(|((doubt, _), _)| Some(*doubt) == least_doubt);
         let bindings = matches.flat_map(|((_, new_rank), group)| {
-            group.bindings.iter().map(move |binding| (binding, new_rank))
+            group.bindings.iter().map(move |binding| (binding, new_rank, *group))
         });
-        let serves = |(binding, new_rank): &(&Binding, &Vec<Rank>)| {
+        let serves = |(binding, new_rank, _): &(&Binding, &Vec<Rank>, &Group)| {
             binding.collective.parse::<Kind>() == Ok(class.kind)
                 && binding.root.is_none_or(|root| new_rank.get(root) == Some(&class.root))
                 && binding.min_size <= class.size
                 && binding.max_size > class.size / 2
         };
-        let best = bindings
-            .filter(serves)
-            .min_by_key(|(b, _)| (b.max_size < class.size, b.file.is_none(), b.in_place));
-        let (binding, new_rank) = best?;
+        let best = bindings.filter(serves).min_by_key(|(b, ..)| {
+            (b.max_size < class.size, b.tied_groups.is_none(), b.file.is_none(), b.in_place)
+        });
+        let (binding, new_rank, group) = best?;
         let Some(name) = &binding.file else {
             let why =
                 binding.fallback.as_ref().map_or("it has no plan", |fallback| &fallback.message);
@@ -132,7 +157,17 @@ impl StagedJob {
         };
         let (path, id, new_rank) =
             (self.folder.join(name), binding.plan_id.clone(), new_rank.clone());
-        Some(Staged::Plan(StagedPlan { name: name.clone(), path, id, new_rank }))
+        let plan = StagedPlan { name: name.clone(), path, id, new_rank };
+        let Some(numbers) = binding.tied_groups.clone() else { return Some(Staged::Plan(plan)) };
+        let can_be_tied = numbers.len() > 1
+            && numbers.contains(&group.number)
+            && Kind::IN_LOCKSTEP.contains(&class.kind);
+        if !can_be_tied || !plan.new_rank.is_sorted() {
+            let reason = "groups in lockstep must have their ranks in the order of the staged job";
+            return Some(Staged::Nccl(reason.into()));
+        }
+        let (job, set) = (self.digest.clone(), group.set.clone());
+        Some(Staged::Tied(plan, TiedGroups { job, set, numbers, own: group.number }))
     }
 
     /// If the group is this communicator: how doubtful that is, and each of its ranks' new number.

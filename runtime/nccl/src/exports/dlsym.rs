@@ -38,9 +38,13 @@ unsafe extern "C" fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_
 }
 
 fn ours(name: &CStr) -> Option<*mut c_void> {
-    let name = name.to_bytes();
-    name.starts_with(b"nccl")
-        .then(|| operations::address_of(name).or(lifecycle::address_of(name)))?
+    match name.to_bytes() {
+        b"ncclGetLastError" => Some(lifecycle::ncclGetLastError as *mut c_void),
+        name if name.starts_with(b"nccl") => {
+            operations::address_of(name).or(lifecycle::address_of(name))
+        }
+        _ => None,
+    }
 }
 
 unsafe extern "C" fn choose(library: *mut c_void, name: *const c_char) -> Dlsym {

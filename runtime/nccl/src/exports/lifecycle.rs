@@ -1,13 +1,14 @@
 //! The making and the end of communicators.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int, c_void};
 
 use collsynth_runtime::cuda::Handle;
 
 use super::export;
-use crate::comm::{self, Ending};
+use crate::comm::{self, Comm, Ending};
 use crate::group;
-use crate::real::{SUCCESS, Status};
+use crate::lockstep::FIRST_BREACH;
+use crate::real::{self, INVALID_USAGE, SUCCESS, Status};
 use crate::roll_call::{Config, RollCall, UniqueId};
 
 const NO_COLOR: c_int = -1;
@@ -74,7 +75,8 @@ export! {
         let status = real();
         // Without plans, the network would have failed on the job's own communicator.
         if let Some(error) = error.as_mut().filter(|error| status == SUCCESS && **error == SUCCESS) {
-            *error = comm::find(handle).and_then(|comm| comm.wires.error()).unwrap_or(SUCCESS);
+            let ours = |comm: &Comm| comm.is_out_of_step().then_some(INVALID_USAGE).or_else(|| comm.wires.error());
+            *error = comm::find(handle).and_then(|comm| ours(&comm)).unwrap_or(SUCCESS);
         }
         status
     };
@@ -83,6 +85,18 @@ export! {
     fn ncclCommDestroy(handle: Handle) |real| end(handle, Ending::Destroy, real);
     fn ncclCommAbort(handle: Handle) |real| end(handle, Ending::Abort, real);
     fn ncclCommRevoke(handle: Handle, flags: c_int) |real| end(handle, Ending::Revoke, real);
+}
+
+/// Frameworks put this text into the error that they raise.
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn ncclGetLastError(handle: Handle) -> *const c_char {
+    type Function = unsafe extern "C" fn(Handle) -> *const c_char;
+    match (FIRST_BREACH.get(), real::find(c"ncclGetLastError")) {
+        (Some(breach), _) => breach.as_ptr(),
+        // SAFETY: that is its type in `nccl.h`.
+        (None, Some(real)) => unsafe { std::mem::transmute::<*mut c_void, Function>(real)(handle) },
+        (None, None) => c"".as_ptr(),
+    }
 }
 
 unsafe fn create(

@@ -10,6 +10,8 @@ mod server;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
+use serde::{Deserialize, Serialize};
+
 pub use self::frame::{Answer, Said};
 pub use self::link::Link;
 use crate::real;
@@ -23,7 +25,7 @@ const MARK: &[u8; 10] = b"collsynth1";
 
 type Secret = [u8; 16];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Hub {
     address: SocketAddr,
     secret: Secret,

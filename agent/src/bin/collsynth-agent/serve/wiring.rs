@@ -76,7 +76,7 @@ impl Arguments {
             (node, Source::Name(name.into()))
         } else {
             let text = match name {
-                "local" => topology::write_json(&whole.topology),
+                "local" => whole.to_json(),
                 path => topology::read_text(path).with_context(|| format!("cannot read {path}"))?,
             };
             (Node::parse(&text, &options)?, Source::Text(text))

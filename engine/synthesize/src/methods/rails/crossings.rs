@@ -33,6 +33,8 @@ pub struct Crossings {
     pub all: Vec<Crossing>,
     /// Each unit, with the step in which it is passed round its owner's node.
     pub at_home: Vec<(Unit, u32)>,
+    /// Units that a GPU of another group in lockstep sends, with that GPU and the step that gives it them.
+    pub handed: Vec<(Unit, Rank, u32)>,
 }
 
 impl Crossings {
@@ -85,7 +87,7 @@ impl Crossings {
                 }
             }
         }
-        Self { groups: groups as u32, all, at_home }
+        Self { groups: groups as u32, all, at_home, handed: Vec::new() }
     }
 
     /// By what share the groups would take longer, if each waited for its busiest GPU.
@@ -121,7 +123,8 @@ fn same_rail(nodes: &Nodes, gpu: Rank, node: usize) -> Rank {
     let (topology, there) = (nodes.topology, &nodes.members[node]);
     let place = nodes.members[topology.domain_of(gpu)].partition_point(|&other| other < gpu);
     let in_turn = (0..there.len()).map(|shift| there[(place + shift) % there.len()]);
-    let links = |&to: &Rank| topology.route(gpu, to).map_or(usize::MAX, |route| route.uses.len());
+    let links =
+        |&to: &Rank| topology.route(gpu, to).map_or(u32::MAX, |it| topology.network_links(&it));
     in_turn.min_by_key(links).expect("a node has a GPU")
 }
 

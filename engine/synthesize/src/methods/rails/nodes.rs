@@ -1,6 +1,6 @@
 //! A cluster as nodes, and what each GPU can send to the network.
 
-use collsynth_model::{LinkKind, Peers, Rank, Resource, SwitchKind, Topology};
+use collsynth_model::{LinkKind, Peers, Rank, Resource, SwitchKind, Topology, graph};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -17,8 +17,7 @@ pub struct Nodes<'a> {
 impl<'a> Nodes<'a> {
     /// `None` unless there are several, each reaches the network, and in each all GPUs reach all.
     pub fn of(topology: &'a Topology) -> Option<Self> {
-        let mut members = vec![Vec::new(); topology.domains()];
-        (0..topology.gpus()).for_each(|gpu| members[topology.domain_of(gpu)].push(gpu));
+        let members = graph::domains(topology);
         let is_joined = |gpus: &Vec<Rank>| {
             let mut pairs = gpus.iter().cartesian_product(gpus);
             gpus.len() <= Peers::MOST + 1
@@ -55,12 +54,35 @@ impl<'a> Nodes<'a> {
         self.members[node].iter().map(|&gpu| self.rates[gpu]).sum()
     }
 
+    pub fn node_of(&self, gpu: Rank) -> &[Rank] {
+        &self.members[self.topology.domain_of(gpu)]
+    }
+
     /// The other GPUs of its node.
     pub fn neighbours(&self, gpu: Rank) -> impl Iterator<Item = Rank> {
-        self.members[self.topology.domain_of(gpu)]
-            .iter()
-            .copied()
-            .filter(move |&other| other != gpu)
+        self.node_of(gpu).iter().copied().filter(move |&other| other != gpu)
+    }
+
+    /// Where GPUs share their NICs, the nearest get the others' rates, and those next to nothing.
+    pub fn with_nics_to_the_nearest(mut self) -> Self {
+        const LEFT: f64 = 1e-4;
+        let links = &self.topology.wiring().links;
+        for gpus in &self.members {
+            let place = |&gpu: &Rank| {
+                let way = way_out(self.topology, gpu).into_iter().map(|(link, _)| links[link]);
+                let nics = way.clone().filter(|it| it.kind == LinkKind::Network).map(|it| it.from);
+                (nics.sorted().collect_vec(), (gpu, way.map(|it| it.latency_us).sum::<f64>()))
+            };
+            for sharers in gpus.iter().map(place).into_group_map().into_values() {
+                let least_us = sharers.iter().map(|it| it.1).fold(f64::INFINITY, f64::min);
+                let (near, far): (Vec<_>, Vec<_>) =
+                    sharers.iter().partition(|(_, us)| *us <= least_us + ROUNDING);
+                let freed: f64 = far.iter().map(|&(gpu, _): &(Rank, f64)| self.rates[gpu]).sum();
+                far.iter().for_each(|&(gpu, _)| self.rates[gpu] *= LEFT);
+                near.iter().for_each(|&(gpu, _)| self.rates[gpu] += freed / near.len() as f64);
+            }
+        }
+        self
     }
 
     pub fn are_equal(&self) -> bool {

@@ -4,6 +4,8 @@ mod conf;
 mod layout;
 mod yaml;
 
+use std::sync::Arc;
+
 use collsynth_formats::input::plain;
 use itertools::Itertools;
 
@@ -15,7 +17,7 @@ use crate::error::{Result, bail, quoted};
 #[derive(Clone, Debug)]
 pub struct SlurmNetwork {
     /// At least one, and the preferred one first.
-    layouts: Vec<Layout>,
+    layouts: Arc<[Layout]>,
 }
 
 pub(crate) fn is_slurm(text: &str) -> bool {
@@ -30,7 +32,7 @@ impl SlurmNetwork {
         let mut layouts = if is_yaml { yaml::read(&text)? } else { vec![conf::read(&text)?] };
         layouts.retain(|layout| !layout.hosts.is_empty());
         match (layouts.is_empty(), is_yaml) {
-            (false, _) => Ok(Self { layouts }),
+            (false, _) => Ok(Self { layouts: layouts.into() }),
             (true, true) => {
                 bail!("no topology of the file lists any `nodes`; if it is flat, use --nodes alone")
             }
@@ -45,7 +47,8 @@ impl SlurmNetwork {
     pub fn only(mut self, name: &str) -> Result<Self> {
         let names = self.layouts.iter().filter_map(|layout| layout.name.as_deref());
         let names = names.map(quoted).join(", ");
-        self.layouts.retain(|layout| layout.name.as_deref() == Some(name));
+        self.layouts =
+            self.layouts.iter().filter(|it| it.name.as_deref() == Some(name)).cloned().collect();
         if self.layouts.is_empty() {
             let known = if names.is_empty() { "it names none" } else { &format!("choose {names}") };
             bail!("the file has no topology {} that lists nodes: {known}", quoted(name));

@@ -1,0 +1,180 @@
+//! Holds tied groups to their promise. Before a call on their plan is queued, the ranks of a node show
+//! each other what they have been asked for. A plan thus never runs on calls that differ.
+//!
+//! Each node has ranks of all groups, and a group's own ranks call alike. So all nodes see the same.
+
+use std::ffi::{CString, c_int};
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use collsynth_model::{Kind, format_size};
+use itertools::Itertools;
+
+use crate::call::{Call, Class};
+use crate::comm::Comm;
+use crate::decide::{self, Question};
+use crate::meeting::{Board, Note, poll};
+use crate::process;
+use crate::real::{INVALID_USAGE, Status};
+
+/// As long as PyTorch waits for a collective of NCCL's, so that a group that is merely late is no error.
+const USUAL_PATIENCE_SECONDS: usize = 600;
+
+/// The first promise that was broken in this process, for `ncclGetLastError`.
+pub static FIRST_BREACH: OnceLock<CString> = OnceLock::new();
+
+/// One rank's count of the calls that its groups make together.
+pub struct Steps {
+    board: Board,
+    set: String,
+    /// As `job show` numbers it.
+    group: u32,
+    group_size: usize,
+    taken: u64,
+}
+
+impl Steps {
+    pub fn new(board: Board, set: &str, group: u32, group_size: usize) -> io::Result<Self> {
+        // From now on the others can name this rank's group.
+        (0..2).try_for_each(|round| board.post(round, [0, group.into(), 0, 0]))?;
+        Ok(Self { board, set: set.into(), group, group_size, taken: 0 })
+    }
+
+    /// Waits until all groups make this call. Returns its number, or `None` if the communicator is stopped.
+    fn take(&mut self, call: &Call, comm: &Comm) -> Result<Option<u64>, String> {
+        self.taken += 1;
+        let (number, start) = (self.taken, Instant::now());
+        let own: Note = [number, self.group.into(), call.count as u64, arguments(call)];
+        let unreadable =
+            |error| format!("the groups of `{}` cannot meet in /dev/shm: {error}", self.set);
+        self.board.post(number, own).map_err(unreadable)?;
+        let mut seconds = None;
+        poll(|| {
+            let notes = match self.board.read(number) {
+                Ok(notes) => notes,
+                Err(error) => return Some(Err(unreadable(error))),
+            };
+            let differs = notes.iter().any(|note| note[0] == number && note[2..] != own[2..]);
+            let awaited = notes.iter().positions(|note| note[0] != number).collect_vec();
+            if !differs && awaited.is_empty() {
+                return Some(Ok(Some(number)));
+            }
+            let seconds = *seconds.get_or_insert_with(patience_seconds);
+            // A rank may have posted, and left, since its note was read.
+            let has_left = |&place: &usize| {
+                self.board.has_left(place)
+                    && self.board.read(number).is_ok_and(|it| it[place][0] != number)
+            };
+            let others = match () {
+                () if comm.is_stopped() => return Some(Ok(None)),
+                () if differs => None,
+                () if awaited.iter().any(has_left) => {
+                    Some("had not called when a rank ended".into())
+                }
+                () if start.elapsed() > Duration::from_secs(seconds as u64) => {
+                    Some(format!("did not call within {seconds} s"))
+                }
+                () => return None,
+            };
+            Some(Err(self.breach(&notes, others)))
+        })
+    }
+
+    /// `others` is what to say of the groups that have made no call.
+    fn breach(&self, notes: &[Note], others: Option<String>) -> String {
+        let deed = |note: &Note| {
+            let called = (note[0] == self.taken).then(|| format!("called {}", self.describe(note)));
+            Some((called.or(others.clone())?, note[1]))
+        };
+        let deeds = notes.iter().filter_map(deed).sorted().dedup().into_group_map();
+        let mut sentences =
+            deeds.into_iter().sorted_by_key(|(_, groups)| groups[0]).map(|(deed, groups)| {
+                format!(
+                    "group{} {} {deed}",
+                    if groups.len() > 1 { "s" } else { "" },
+                    groups.iter().join(", ")
+                )
+            });
+        format!(
+            "the groups of `{}` broke the promise of --lockstep at their tied call {}: {}",
+            self.set,
+            self.taken,
+            sentences.join("; ")
+        )
+    }
+
+    fn describe(&self, &[.., count, arguments]: &Note) -> String {
+        let [kind, data_type, operator, ..] = arguments.to_le_bytes();
+        let call = Call {
+            kind: Kind::IN_LOCKSTEP[usize::from(kind) % Kind::IN_LOCKSTEP.len()],
+            count: count as usize,
+            data_type: c_int::from(data_type),
+            operator: c_int::from(operator),
+            input: 0,
+            output: 0,
+            root: 0,
+            comm: 0,
+            stream: 0,
+        };
+        let Class { kind, operator, .. } = call.class(self.group_size);
+        let operator = if kind.sums() { format!(" {}", operator.name()) } else { String::new() };
+        let size = format_size(call.size(self.group_size));
+        format!("{kind}{operator} of {size} with a count of {count} {}", call.type_name())
+    }
+}
+
+/// All but its count that two calls must have in common.
+fn arguments(call: &Call) -> u64 {
+    let kind = Kind::IN_LOCKSTEP.iter().position(|&it| it == call.kind).unwrap_or(0);
+    u64::from_le_bytes([kind as u8, call.data_type as u8, call.operator as u8, 0, 0, 0, 0, 0])
+}
+
+fn patience_seconds() -> usize {
+    process::number("COLLSYNTH_LOCKSTEP_TIMEOUT")
+        .filter(|&it| it > 0)
+        .unwrap_or(USUAL_PATIENCE_SECONDS)
+}
+
+/// Whether all tied groups make this call, so that it may take their plan. If they have yet to decide
+/// on its class, they do so now, provided that this rank `can_meet`.
+///
+/// # Safety
+/// The call keeps NCCL's rules.
+pub unsafe fn join(comm: &Arc<Comm>, call: &Call, can_meet: bool) -> Result<bool, Status> {
+    let (mut state, class) = (comm.lock(), call.class(comm.identity.ranks));
+    if !state.is_tied(class) {
+        return Ok(false);
+    }
+    if comm.is_out_of_step() {
+        return Err(INVALID_USAGE);
+    }
+    let route = state.route(class);
+    let is_decided = route.is_decided;
+    if is_decided && route.plan.is_none() {
+        return Ok(false);
+    }
+    // No check could see a graph's replays. NCCL has all ranks of a group capture, or none.
+    let refusal = unsafe { decide::is_captured(comm, call) }
+        .then_some("a call in a graph cannot be tied to other groups'".into());
+    let Some(tie) = &mut state.tie else { return Ok(false) };
+    if let Some(reason) = tie.barred.clone().or(refusal) {
+        state.route(class).reason = reason.into();
+        return Ok(false);
+    }
+    let number = tie.steps.take(call, comm).map_err(|breach| {
+        process::say(&format!("collsynth: error: {breach}\n"));
+        FIRST_BREACH
+            .get_or_init(|| CString::new(format!("collsynth: {breach}")).unwrap_or_default());
+        comm.fall_out_of_step();
+        INVALID_USAGE
+    })?;
+    drop(state);
+    if let Some(number) = number.filter(|_| !is_decided) {
+        // The tie's first round had the number 1.
+        let question =
+            Question { comm: comm.clone(), call: *call, class, number: number + 1, is_tied: true };
+        if can_meet { unsafe { decide::answer(&[question]) } } else { decide::put_off(&question) }
+    }
+    Ok(number.is_some())
+}
