@@ -64,6 +64,7 @@ bench: build venv
 	python3 bench/quality.py irregular
 	python3 bench/quality.py scale
 	python3 bench/quality.py mixed
+	python3 bench/faults.py
 	python3 bench/search.py
 	python3 bench/small_calls.py $(CORPUS)
 	target/release/collsynth plan allreduce -t dgx1-v100 --gpus 0,1,2,3,4 -s 1K..1G --plot docs/plots/five-gpus.svg
