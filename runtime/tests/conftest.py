@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +16,7 @@ ROOT = HERE.parents[1]
 STAND_IN = ROOT / "scripts/stand-in"
 BUILT = ROOT / "target/debug"
 
-sys.path.append(str(ROOT / "tests"))
+sys.path += [str(ROOT / "tests"), str(ROOT / "tests/stand-in")]
 from no_skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 
@@ -100,3 +102,37 @@ def collsynth():
         subprocess.run([BUILT / "collsynth", *map(str, arguments)], check=True)
 
     return run
+
+
+@pytest.fixture
+def service(tmp_path):
+    """Starts a server that has the nodes a, b and c, whose agents read the stand-ins. It takes the
+    variables of each, and gives a function that runs `collsynth` there and returns its JSON."""
+    with ExitStack() as stack:
+
+        def start(*command, **variables):
+            environment = os.environ | {name: str(value) for name, value in variables.items()}
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
+            stack.enter_context(process)
+            stack.callback(process.terminate)
+            return process
+
+        def serve(**variables_of_nodes):
+            flags = "--listen=127.0.0.1:0", f"--data-dir={tmp_path}/data"
+            serving = start(BUILT / "collsynth", "serve", *flags)
+            server = f"--server={serving.stdout.readline().split()[-1]}"
+
+            def run(words):
+                command = [BUILT / "collsynth", "--json", *words.split(), server]
+                return json.loads(subprocess.check_output(command))
+
+            agent, agents = [STAND_IN, BUILT / "collsynth-agent", "serve", server], []
+            for node in "abc":
+                flags = f"--node={node}", f"--stage-dir={tmp_path}/{node}"
+                agents.append(start(*agent, *flags, **variables_of_nodes.get(node, {})))
+            while len(run("node list")["nodes"]) < 3:
+                assert all(agent.poll() is None for agent in agents)
+                time.sleep(0.05)
+            return run
+
+        yield serve

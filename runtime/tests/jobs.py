@@ -92,8 +92,11 @@ class Collective:
             rows = [rows[self.root]]
         return [value for row in rows for value in (row[own] if self.inputs > 1 else row)]
 
+    def result(self):
+        return download(c_void_p(self.output), self.outputs * self.count, self.code)
+
     def check(self):
-        found = download(c_void_p(self.output), self.outputs * self.count, self.code)
+        found = self.result()
         if self.kind not in ("Reduce", "Gather") or self.rank == self.root:
             assert found == self.expected(), vars(self)
 
@@ -112,6 +115,15 @@ def sums_on_gpu(device):
     """As `sums`, with all ranks in the job but each on the GPU that it is told."""
     use_device(device)
     sums(made(nccl.CommInitRank, int(os.environ["WORLD_SIZE"]), shared_id("id"), rank()))
+
+
+def data_parallel(tp, per_node=None, backwards=False):
+    """This rank's group of those that `--tp` leaves. Each node's ranks have its first GPUs."""
+    use_device(rank() % (per_node or tp))
+    everyone = made(nccl.CommInitRank, int(os.environ["WORLD_SIZE"]), shared_id("id"), rank())
+    group = c_void_p()
+    nccl.CommSplit(everyone, rank() % tp, -rank() if backwards else rank(), byref(group), None)
+    return group
 
 
 def shared_id(name):

@@ -2,13 +2,9 @@
 
 import hashlib
 import json
-import subprocess
-import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from conftest import BUILT
 
 GPUS = [0, 1, 2, 3, 7]
 # The job's ranks take those GPUs in another order than the staged group does.
@@ -72,36 +68,6 @@ def test_a_job_that_was_staged_in_format_1_runs(job):
     assert {(row["plan_id"][:8], row["on_plan"]) for row in outcome.rows} == {("a4a82603", 1)}
 
 
-@pytest.fixture
-def service(tmp_path):
-    """Runs `collsynth` against a server that has the nodes a, b and c, and gives its JSON."""
-    with ExitStack() as stack:
-
-        def start(program, *words):
-            command = [BUILT / program, "serve", *words]
-            process = stack.enter_context(
-                subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-            )
-            stack.callback(process.terminate)
-            return process
-
-        def run(words):
-            command = [BUILT / "collsynth", "--json", *words.split(), server]
-            return json.loads(subprocess.check_output(command))
-
-        serving = start("collsynth", "--listen=127.0.0.1:0", f"--data-dir={tmp_path}/data")
-        server = f"--server={serving.stdout.readline().split()[-1]}"
-        flags = [server, "--device=host", "-t", "dgx-h100"]
-        agents = [
-            start("collsynth-agent", *flags, f"--node={node}", f"--stage-dir={tmp_path}/{node}")
-            for node in "abc"
-        ]
-        while len(run("node list")["nodes"]) < 3:
-            assert all(agent.poll() is None for agent in agents)
-            time.sleep(0.05)
-        yield run
-
-
 @pytest.mark.parametrize(
     ("layout", "ranks"), [("aabbcc", "a:0-1 b:2-3 c:4-5"), ("aaabcc", "a:0-2 b:3 c:4-5")]
 )
@@ -109,10 +75,22 @@ def test_a_job_across_nodes_runs_the_servers_plans(job, service, tmp_path, layou
     flags = [f"--ranks {places}" for places in ranks.split()]
     flags += [f"--need {kind}:1K..8K" for kind in ("allreduce", "broadcast@1")]
     flags += [f"--need {kind}:16K..32K" for kind in ("allgather", "reduce-scatter", "alltoall")]
-    created = service(f"job create wide {' '.join(flags)} --prefer-plans --budget 0s")
+    created = service()(f"job create wide {' '.join(flags)} --prefer-plans --budget 0s")
     folders = {node: tmp_path / node / "jobs/wide" for node in "abc"}
     program = "comm = world(); [Collective(comm, kind).issue().check() for kind in KINDS[:5]]"
     outcome = job(program, layout, COLLSYNTH_JOB_DIR=folders)
     assert (outcome.count("on_plan"), outcome.warnings) == (30, [])
     bound = {binding["plan"]["id"] for binding in created["bindings"]}
+    assert {row["plan_id"] for row in outcome.rows} <= bound
+
+
+def test_nodes_that_have_different_groups_share_the_plans_of_those_that_span_them(
+    job, service, tmp_path
+):
+    needs = "--need tp:allreduce:1K..8K --need dp:allreduce:1K..8K"
+    created = service()(f"job create both --ranks a,b,c:0-1 --tp 2 {needs} --prefer-plans")
+    folders = {node: tmp_path / node / "jobs/both" for node in "abc"}
+    outcome = job("sums(data_parallel(2), [1000])", "aabbcc", COLLSYNTH_JOB_DIR=folders)
+    assert (outcome.count("on_plan"), outcome.warnings) == (6, [])
+    bound = {it["plan"]["id"] for it in created["bindings"] if it["set"] == "dp"}
     assert {row["plan_id"] for row in outcome.rows} <= bound

@@ -3,6 +3,7 @@
 mod access;
 mod cache;
 mod crashes;
+mod faulty_nodes;
 mod files;
 mod jobs;
 #[path = "../../../tests/needs.rs"]

@@ -66,41 +66,37 @@ impl Steps {
                 self.board.has_left(place)
                     && self.board.read(number).is_ok_and(|it| it[place][0] != number)
             };
-            let others = match () {
-                () if comm.is_stopped() => return Some(Ok(None)),
-                () if differs => None,
-                () if awaited.iter().any(has_left) => {
-                    Some("had not called when a rank ended".into())
-                }
-                () if start.elapsed() > Duration::from_secs(seconds as u64) => {
-                    Some(format!("did not call within {seconds} s"))
-                }
-                () => return None,
+            if comm.is_stopped() {
+                return Some(Ok(None));
+            }
+            let is_late = start.elapsed() > Duration::from_secs(seconds as u64);
+            let deed = |(place, note): (usize, &Note)| match note[0] == number {
+                true => Some(format!("called {}", self.describe(note))),
+                false if has_left(&place) => Some("ended".into()),
+                false => is_late.then(|| format!("did not call within {seconds} s")),
             };
-            Some(Err(self.breach(&notes, others)))
+            (differs || is_late || awaited.iter().any(has_left)).then(|| {
+                let deeds = notes.iter().enumerate().filter_map(|it| Some((deed(it)?, it.1[1])));
+                Err(self.breach(deeds))
+            })
         })
     }
 
-    /// `others` is what to say of the groups that have made no call.
-    fn breach(&self, notes: &[Note], others: Option<String>) -> String {
-        let deed = |note: &Note| {
-            let called = (note[0] == self.taken).then(|| format!("called {}", self.describe(note)));
-            Some((called.or(others.clone())?, note[1]))
+    /// Takes what ranks have done, each with its group.
+    fn breach(&self, deeds: impl Iterator<Item = (String, u64)>) -> String {
+        let deeds = deeds.sorted().dedup().into_group_map();
+        let sentence = |(deed, groups): (String, Vec<u64>)| {
+            format!(
+                "group{} {} {deed}",
+                if groups.len() > 1 { "s" } else { "" },
+                groups.iter().join(", ")
+            )
         };
-        let deeds = notes.iter().filter_map(deed).sorted().dedup().into_group_map();
-        let mut sentences =
-            deeds.into_iter().sorted_by_key(|(_, groups)| groups[0]).map(|(deed, groups)| {
-                format!(
-                    "group{} {} {deed}",
-                    if groups.len() > 1 { "s" } else { "" },
-                    groups.iter().join(", ")
-                )
-            });
         format!(
             "the groups of `{}` broke the promise of --lockstep at their tied call {}: {}",
             self.set,
             self.taken,
-            sentences.join("; ")
+            deeds.into_iter().sorted_by_key(|(_, groups)| groups[0]).map(sentence).join("; ")
         )
     }
 

@@ -12,6 +12,7 @@ mod nccl_xml;
 #[path = "../../../../tests/needs.rs"]
 mod needs;
 mod networks;
+mod nics;
 mod nvidia_smi;
 mod peer_access;
 mod plausible;

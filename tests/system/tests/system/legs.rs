@@ -29,7 +29,7 @@ fn by_method(topology: &Topology, kind: Kind, size: u64, method: &str) -> Verifi
 }
 
 /// Runs legs on random numbers, in any order that their streams and waits allow.
-fn gives_right_result(program: &Program, rng: &mut Rng) -> bool {
+pub fn gives_right_result(program: &Program, rng: &mut Rng) -> bool {
     let (collective, chunks) = (&program.collective, program.chunks);
     let legs = program.legs.as_ref().unwrap();
     let cell = |rank: Rank, slot| {

@@ -8,6 +8,7 @@ mod exact;
 mod faults;
 mod job;
 mod legs;
+mod lockstep;
 mod msccl;
 #[path = "../../../needs.rs"]
 mod needs;
