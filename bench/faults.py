@@ -39,7 +39,10 @@ def cluster(nodes: int, faults: Faults) -> Iterator[Callable[[str], Any]]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
 
         def start(program: str, *words: str) -> "subprocess.Popen[str]":
-            command, quiet = [str(COLLSYNTH.with_name(program)), "serve", *words], subprocess.DEVNULL
+            command, quiet = (
+                [str(COLLSYNTH.with_name(program)), "serve", *words],
+                subprocess.DEVNULL,
+            )
             process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=quiet, text=True)
             stack.enter_context(process)
             stack.callback(process.terminate)

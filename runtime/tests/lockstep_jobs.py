@@ -7,7 +7,7 @@ import time
 from ctypes import byref, c_uint64
 from pathlib import Path
 
-from calls import asked, cu, new_stream, nccl, rank, refused, replayed
+from calls import asked, cu, new_stream, nccl, rank, refused, replayed, split
 from jobs import AVERAGE, KINDS, MAX, SUM, Collective, data_parallel
 
 INVALID_USAGE = 5
@@ -85,6 +85,17 @@ def one_allgather(tp, backwards=False):
     comm = data_parallel(tp, backwards=backwards)
     Tied(comm).issue().check()
     leave_together(comm)
+
+
+def two_communicators_with_a_late_group(tp):
+    """As in FSDP. One rank is so late for the first call that its group misses its own meeting."""
+    gathers = data_parallel(tp)
+    sums, stream = split(gathers), new_stream()
+    time.sleep(21 * (rank() == tp - 1))
+    for _ in range(5):
+        Tied(gathers).issue(stream).check()
+        Tied(sums, "ReduceScatter").issue(stream).check()
+    leave_together(gathers)
 
 
 def broken_promise(tp, how, good_calls=1):

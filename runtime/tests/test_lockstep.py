@@ -105,13 +105,21 @@ def test_without_the_promise_nothing_is_tied(run):
 
 def test_groups_in_another_order_than_was_staged_take_nccl(run):
     outcome = run("one_allgather(4, backwards=True)")
-    assert outcome.count("on_nccl") == 12 and "in the order of the staged job" in min(outcome.reasons())
+    assert outcome.count("on_nccl") == 12 and "in the order of the staged job" in min(
+        outcome.reasons()
+    )
 
 
 def test_groups_take_nccl_where_one_cannot_join(run):
     outcome = run("one_allgather(4)", last={"COLLSYNTH_DISABLE": 1})
     assert outcome.count("on_nccl") == 12
     assert any("`dp` did not all come" in warning for warning in outcome.warnings)
+
+
+def test_groups_that_miss_each_other_are_tied_later_and_to_the_right_communicators(run):
+    outcome = run("two_communicators_with_a_late_group(4)", STAND_IN_DEADLOCK_SECONDS=0)
+    on_plan = {(row["collective"], row["on_plan"]) for row in outcome.rows}
+    assert on_plan == {("allgather", 2), ("reduce-scatter", 5)}
 
 
 GATHER = "called allgather of 12 KiB with a count of 1024 int32"
@@ -126,10 +134,14 @@ GATHER = "called allgather of 12 KiB with a count of 1024 int32"
         ("ends", 2, "group 3 ended"),
     ],
 )
-def test_a_broken_promise_is_an_error_that_names_the_groups_and_the_call(run, how, good_calls, words):
+def test_a_broken_promise_is_an_error_that_names_the_groups_and_the_call(
+    run, how, good_calls, words
+):
     limit = {"COLLSYNTH_LOCKSTEP_TIMEOUT": 5} if how == "is silent" else {}
     outcome = run(f"broken_promise(4, '{how}', {good_calls})", **limit)
     errors = [line for line in outcome.said.splitlines() if line.startswith("collsynth: error")]
     assert len(errors) == (12 if how in ("size", "kind") else 9)
-    start = f"the groups of `dp` broke the promise of --lockstep at their tied call {good_calls + 1}"
+    start = (
+        f"the groups of `dp` broke the promise of --lockstep at their tied call {good_calls + 1}"
+    )
     assert all(start in line and GATHER in line and words in line for line in errors)

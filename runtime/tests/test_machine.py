@@ -18,7 +18,9 @@ def local(tmp_path):
         clean |= {"HOME": tmp_path, "COLLSYNTH_SYSFS": tmp_path / "sys"} | variables
         command = [STAND_IN, BUILT / "collsynth", "topology", "local", "-o", "-", *flags]
         environment = {name: str(value) for name, value in clean.items()}
-        ended = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        ended = subprocess.run(
+            command, env=environment, capture_output=True, text=True, check=False
+        )
         return json.loads(ended.stdout) if ended.returncode == 0 else ended.stderr
 
     return read
@@ -30,7 +32,9 @@ def nics(node):
 
 
 def parent(node, end):
-    [link] = [it for it in node["links"] if it["between"][0] == end and "nvswitch0" not in it["between"]]
+    [link] = [
+        it for it in node["links"] if it["between"][0] == end and "nvswitch0" not in it["between"]
+    ]
     return link["between"][1], link["bandwidth"]
 
 
@@ -80,11 +84,21 @@ def test_a_cards_ports_add_up_and_its_virtual_functions_do_not(local, tmp_path):
     assert nics(local(NCCL_IB_HCA="mlx5_2")) == {"mlx5_2": "200 Gb/s"}
 
 
+def test_a_spare_port_that_is_down_hides_no_network(local, tmp_path):
+    tree = sysfs.Sysfs(tmp_path / "sys")
+    tree.nic("spare", 0, up=False, layer="Ethernet")
+    assert nics(local()) == {}
+    tree.nic("mlx5_0", 4, slot=-1)
+    assert nics(local()) == {"mlx5_0": "400 Gb/s"}
+
+
 def test_efas_are_known_by_their_maker(local, tmp_path):
     tree = sysfs.Sysfs(tmp_path / "sys")
     for gpu in range(8):
         for slot in range(1, 5):
-            tree.nic(f"rdmap{gpu}s{slot}", gpu, slot=slot, rate=100, layer="Unknown", vendor="0x1d0f")
+            tree.nic(
+                f"rdmap{gpu}s{slot}", gpu, slot=slot, rate=100, layer="Unknown", vendor="0x1d0f"
+            )
     node = local()
     assert (list(nics(node).values()), node["fabric"]) == (["100 Gb/s"] * 32, "efa")
 
@@ -132,7 +146,10 @@ def test_a_job_without_a_server_plans_round_a_nic_that_is_down(job, tmp_path):
     trees = {"a": sysfs.infiniband(tmp_path / "a"), "b": sysfs.infiniband(tmp_path / "b", [1])}
     program = "Collective(world(), 'AllGather', 1 << 16).issue().check()"
     plans = []
-    for roots in {"a": trees["a"].root, "b": trees["a"].root}, {k: v.root for k, v in trees.items()}:
+    for roots in (
+        {"a": trees["a"].root, "b": trees["a"].root},
+        {k: v.root for k, v in trees.items()},
+    ):
         outcome = job(program, "bbaa", COLLSYNTH_SYSFS=roots)
         assert (outcome.count("on_plan"), outcome.warnings) == (4, [])
         plans.append(outcome.rows[0]["plan_id"])

@@ -20,7 +20,7 @@ fn failures(result: &Value) -> Vec<&str> {
 fn on_several_gpus_the_library_is_checked_and_raced() {
     let result = library_checks(&[("CUDA_VISIBLE_DEVICES", "4,1,6,0,7")], 0);
     let checks = result["checks"].as_array().unwrap();
-    assert_eq!(checks.len(), 11);
+    assert_eq!(checks.len(), 12);
     assert!(checks.iter().all(|check| check["ranks"] == 5 && check["runs"] != 0), "{result}");
     let races = result["library"]["races"].as_array().unwrap();
     assert_eq!(races.len(), 6);
@@ -31,9 +31,9 @@ fn on_several_gpus_the_library_is_checked_and_raced() {
 fn on_one_gpu_two_ranks_share_it_and_nothing_is_timed() {
     let result = library_checks(&[("CUDA_VISIBLE_DEVICES", "2"), ("STAND_IN_ONE_HOST", "1")], 0);
     let checks = result["checks"].as_array().unwrap();
-    assert_eq!(checks.len(), 10);
+    assert_eq!(checks.len(), 11);
     assert!(checks.iter().all(|check| check["gpus"] == 1), "{result}");
-    assert!(checks[0]["ranks"] == 2 && checks[9]["ranks"] == 4, "{result}");
+    assert!(checks[0]["ranks"] == 2 && checks[10]["ranks"] == 4, "{result}");
     assert_eq!(result["library"]["races"], Value::Array(Vec::new()));
 }
 

@@ -124,6 +124,9 @@ async fn only_groups_that_gain_are_tied_and_only_with_the_promise() {
         assert!(shown.contains(words), "no `{words}` in {shown}");
     }
 
+    let twin = "--groups ep=0,8,16 --need ep:allgather:1M --lockstep dp";
+    let with_twin = server.json(&format!("job create twin {JOB} {twin}"));
+    assert_eq!(column(&with_twin["bindings"], "tied_groups"), json!(vec![Value::Null; 17]));
     assert!(
         server
             .refusal(&format!("job create a {JOB} --lockstep ep"), 2)

@@ -183,7 +183,8 @@ class Client:
         spec = {
             "ranks": ranks,
             "sets": [
-                (each.name, each.groups, [_need(n) for n in each.needs], each.lockstep) for each in group_sets
+                (each.name, each.groups, [_need(n) for n in each.needs], each.lockstep)
+                for each in group_sets
             ],
             "runtime": runtime,
             "prefer_plans": prefer_plans,

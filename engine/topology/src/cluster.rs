@@ -124,6 +124,10 @@ pub(super) fn whole_node(machine: &Machine, options: &Options) -> Result<Option<
     }
     let picked = pick_gpus(&mut node, options.gpus.first())?;
     peer_access::settle(&mut node, &picked, options)?;
+    // The other GPUs' NICs would otherwise pass to these.
+    if !options.gpus.is_empty() {
+        prune::keep_used_parts(&mut node, true, true)?;
+    }
     options.overrule(&mut node.wiring);
     node.usual_domain = options.nvlink_domain.or(node.usual_domain);
     node.wiring = Topology::new(node.wiring)?.wiring().clone();

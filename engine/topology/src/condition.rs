@@ -17,6 +17,7 @@ const WHOLE: f64 = 0.95;
 pub struct Condition {
     generation: String,
     is_on_switch: bool,
+    fabric: String,
     /// By GPU, all its NVLinks together.
     nvlinks: Vec<f64>,
     one_nvlink: Option<f64>,
@@ -25,8 +26,6 @@ pub struct Condition {
     /// By rail. A NIC that is down has 0.
     nics: BTreeMap<usize, f64>,
     nic_names: BTreeMap<usize, String>,
-    /// Whether the NICs are for the GPUs alone, and so should be alike.
-    nics_are_alike: bool,
     nics_are_assumed: bool,
 }
 
@@ -57,10 +56,10 @@ pub struct Problem {
 }
 
 impl Condition {
-    /// `own_rails` is as [`super::nics::settle`] gives it.
+    /// `first_spare` is as [`super::nics::number_rails`] gives it.
     pub(super) fn of(
         machine: &Machine,
-        own_rails: Option<usize>,
+        first_spare: usize,
         unused_links: &[(usize, usize)],
     ) -> Self {
         let (wiring, gpus) = (&machine.wiring, machine.wiring.gpus());
@@ -71,20 +70,20 @@ impl Condition {
                 _ => slots[link.from] = slots[link.from].max(link.bandwidth),
             }
         }
-        let ports = machine.ports.iter().filter(|port| own_rails.is_none_or(|own| port.rail < own));
+        let ports = machine.ports.iter().filter(|port| port.rail < first_spare);
         let listed = ports.clone().map(|port| (port.rail, port.bandwidth.min(slots[port.nic])));
         let assumed = machine.nic_per_gpu.filter(|_| machine.ports.is_empty());
         let assumed = assumed.into_iter().flat_map(|rate| (0..gpus).map(move |gpu| (gpu, rate)));
         Self {
             generation: format!("{:?}", wiring.generation),
             is_on_switch: Interconnect::of(wiring) == Interconnect::Switch,
+            fabric: wiring.fabric.to_string(),
             nvlinks,
             one_nvlink: machine.one_nvlink,
             lost_gpus: machine.lost_gpus.clone(),
             unused_links: unused_links.into(),
             nics: listed.chain(assumed).collect(),
             nic_names: ports.filter_map(|port| Some((port.rail, port.name.clone()?))).collect(),
-            nics_are_alike: own_rails.is_some() || machine.ports.len() <= gpus,
             nics_are_assumed: machine.ports.is_empty(),
         }
     }
@@ -101,13 +100,18 @@ impl Condition {
         self.kind() == other.kind()
     }
 
+    fn is_peer_of(&self, other: &Self) -> bool {
+        self.is_like(other) && self.fabric == other.fabric
+    }
+
     /// The most that the node has had, if `best` is that up to now. Other hardware starts anew.
     pub fn best_since(&self, best: &Self) -> Self {
         if self.generation == best.generation && self.gpus() < best.gpus() {
             return best.clone();
         }
         let mut new = self.clone();
-        new.nics.retain(|_, _| !self.nics_are_assumed);
+        // Beside a lost GPU, NICs may have other numbers.
+        new.nics.retain(|_, _| !self.nics_are_assumed && self.lost_gpus.is_empty());
         if self.is_like(best) {
             new.raise_to(best);
         }
@@ -130,18 +134,25 @@ impl Condition {
         if self.is_on_switch {
             even.nvlinks.fill(self.nvlinks.iter().copied().fold(0.0, f64::max));
         }
-        if self.nics_are_alike {
-            let fastest = self.nics.values().copied().fold(f64::MIN_POSITIVE, f64::max);
-            let has_one_each = 2 * self.nics.len() > self.gpus();
-            let rails = self.nics.keys().copied().chain((0..self.gpus()).filter(|_| has_one_each));
-            even.nics = rails.map(|rail| (rail, fastest)).collect();
+        // The GPUs' first NICs are alike, and so are their second ones, but for a spare here and there.
+        for (layer, nics) in self.nics.iter().into_group_map_by(|(rail, _)| *rail / self.gpus()) {
+            let has_one_each = 2 * nics.len() > self.gpus();
+            let least = if layer == 0 { f64::MIN_POSITIVE } else { 0.0 };
+            let fastest = nics.iter().map(|(_, rate)| **rate).fold(least, f64::max);
+            let all = (layer * self.gpus()..).take(self.gpus()).filter(|_| has_one_each);
+            let listed = nics.iter().map(|(rail, _)| **rail).filter(|_| layer == 0);
+            even.nics.extend(listed.chain(all).map(|rail| (rail, fastest)));
         }
         even
     }
 
     /// For each kind of node, what at least half of them have. `fleet` counts the nodes in each condition.
     pub fn usual_of_each_kind(fleet: &[(Self, usize)]) -> Vec<Self> {
-        fleet.iter().unique_by(|(it, _)| it.kind()).map(|(first, _)| first.usual(fleet)).collect()
+        fleet
+            .iter()
+            .unique_by(|(it, _)| (it.kind(), &it.fabric))
+            .map(|(first, _)| first.usual(fleet))
+            .collect()
     }
 
     fn usual(&self, fleet: &[(Self, usize)]) -> Self {
@@ -154,7 +165,7 @@ impl Condition {
             });
             middle.map_or(0.0, |it| it.0)
         };
-        let peers = fleet.iter().filter(|(peer, _)| self.is_like(peer)).collect_vec();
+        let peers = fleet.iter().filter(|(peer, _)| self.is_peer_of(peer)).collect_vec();
         let of_gpu = |gpu: usize| {
             median(peers.iter().map(|(it, nodes)| (it.nvlinks[gpu], *nodes)).collect())
         };
@@ -175,7 +186,7 @@ impl Condition {
     /// `best` is from [`Self::best_since`], and `usual` from [`Self::usual_of_each_kind`].
     pub fn problems(&self, best: &Self, usual: &[Self]) -> Vec<Problem> {
         let mut expected = self.evened();
-        usual.iter().filter(|it| self.is_like(it)).for_each(|it| expected.raise_to(it));
+        usual.iter().filter(|it| self.is_peer_of(it)).for_each(|it| expected.raise_to(it));
         let mut found = Vec::new();
         let mut say = |part, text| found.push(Problem { part, text });
         if self.is_like(best) {
@@ -202,8 +213,13 @@ impl Condition {
         for (a, b) in &self.unused_links {
             say(Part::Nvlink, format!("the link from GPU {a} to GPU {b} is out of use"));
         }
+        let expected_nics = expected.nics.values().filter(|&&rate| rate > 0.0).count();
+        if self.nics.is_empty() && expected_nics > 0 {
+            say(Part::Nic, format!("the node has none of its {expected_nics} NICs"));
+        }
         // Nothing tells where the NIC of a lost GPU is.
-        let is_known = |rail: &usize| !self.nics.is_empty() && !self.lost_gpus.contains(rail);
+        let is_known =
+            |rail: &usize| !self.nics.is_empty() && !self.lost_gpus.contains(&(rail % self.gpus()));
         for (rail, &whole) in
             expected.nics.iter().filter(|(rail, whole)| is_known(rail) && **whole > 0.0)
         {

@@ -175,13 +175,17 @@ fn finish(mut machines: Vec<Machine>, options: &Options) -> Result<Loaded> {
     if machines.is_empty() {
         bail!("no topology is given");
     }
-    let first = machines[0].clone();
+    let as_read = machines[0].clone();
     for machine in &mut machines {
-        nics::settle(machine);
+        nics::number_rails(machine);
+        nics::choose(machine);
     }
     let mut loaded = cluster::assemble(&machines, None, options)?;
     if loaded.topology.nodes() == 1 {
-        loaded.whole_node = cluster::whole_node(&first, options)?;
+        loaded.whole_node = cluster::whole_node(
+            if options.gpus.is_empty() { &as_read } else { &machines[0] },
+            options,
+        )?;
     }
     let any = |origin| machines.iter().any(|machine| machine.origin == origin);
     let copied = loaded.topology.nodes() > machines[0].nodes();

@@ -1,5 +1,6 @@
 //! Which NICs are the GPUs' own, and which one a GPU without any takes.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 
 use collsynth_model::{Link, LinkKind, SwitchKind, Vertex};
@@ -44,70 +45,141 @@ fn ways(machine: &Machine) -> Vec<Vec<Option<Way>>> {
     (0..wiring.gpus()).map(of_gpu).collect()
 }
 
-/// For each port, the first of the nearest GPUs that reach it without passing a CPU.
-fn owners(ways: &[Vec<Option<Way>>]) -> Vec<Option<usize>> {
-    let owner = |port: usize| {
-        let direct = ways.iter().zip(0..).filter_map(|(ways, gpu)| Some((ways[port]?, gpu)));
-        direct.filter(|(way, _)| !way.passes_cpu).min_by_key(|(way, _)| way.links).map(|it| it.1)
-    };
-    (0..ways[0].len()).map(owner).collect()
+/// Ports that have the same nearest GPUs.
+#[derive(Clone)]
+struct Home {
+    gpus: Vec<usize>,
+    ports: Vec<usize>,
 }
 
-/// Gives each port its rail, and each GPU without a working NIC of its own one of the others'.
-/// Returns how many rails are the GPUs' own: the rest have NICs for storage and the like.
-pub(super) fn settle(machine: &mut Machine) -> Option<usize> {
+/// Where some NICs are behind the GPUs' own switches, the others are for storage and the like, and
+/// have no home.
+fn homes(machine: &Machine, ways: &[Vec<Option<Way>>]) -> Vec<Home> {
+    let is_flat = ways.iter().flatten().flatten().all(|way| way.passes_cpu);
+    let nearest = |port: usize| {
+        let reaching =
+            machine.working_gpus().into_iter().filter_map(|gpu| Some((gpu, ways[gpu][port]?)));
+        let nearest = reaching
+            .filter(|(_, way)| is_flat || !way.passes_cpu)
+            .min_set_by_key(|(_, way)| way.links);
+        nearest.into_iter().map(|(gpu, _)| gpu).collect_vec()
+    };
+    let all =
+        (0..machine.ports.len()).into_group_map_by(|&port| nearest(port)).into_iter().sorted();
+    all.filter(|(gpus, _)| !gpus.is_empty()).map(|(gpus, ports)| Home { gpus, ports }).collect()
+}
+
+/// Gives each port its rail: its GPU's number, and for each further port of that GPU as many more as
+/// there are GPUs. Returns the first rail of the ports that no GPU has.
+pub(super) fn number_rails(machine: &mut Machine) -> usize {
     if machine.ports.is_empty() || machine.nodes() != 1 {
-        return None;
+        return 0;
+    }
+    let fastest = machine.ports.iter().map(|port| port.bandwidth).fold(0.0, f64::max);
+    // A port that is down may be one for the GPUs that has failed, or a spare that was never plugged in.
+    let worth = |port: usize| match machine.ports[port].bandwidth {
+        0.0 => 0.99 * fastest,
+        rate => rate,
+    };
+    let mut rails = HashMap::new();
+    for Home { gpus, mut ports } in homes(machine, &ways(machine)) {
+        ports.sort_by(|&a, &b| worth(b).total_cmp(&worth(a)));
+        for layer in ports.chunks(gpus.len()) {
+            for (&port, &gpu) in layer.iter().sorted().zip(&gpus) {
+                let mut free =
+                    (gpu..).step_by(machine.wiring.gpus()).filter(|it| !rails.contains_key(it));
+                rails.insert(free.next().expect("the numbers do not end"), port);
+            }
+        }
+    }
+    let first_spare =
+        rails.keys().max().map_or(0, |last| (last + 1).next_multiple_of(machine.wiring.gpus()));
+    machine.ports.iter_mut().zip(first_spare..).for_each(|(port, rail)| port.rail = rail);
+    rails.into_iter().for_each(|(rail, port)| machine.ports[port].rail = rail);
+    first_spare
+}
+
+/// Leaves each GPU the NICs that NCCL would give it: those to which it has the most bandwidth, and of
+/// those the nearest. Where GPUs must take turns, each gets one. The rails must be numbered.
+pub(super) fn choose(machine: &mut Machine) {
+    // A card has one slot for its peers and for the network, which a link of its own would hide.
+    let has_nvlink =
+        matches!(Interconnect::of(&machine.wiring), Interconnect::Switch | Interconnect::Direct);
+    if machine.ports.is_empty() || machine.nodes() != 1 || !has_nvlink {
+        return;
     }
     let ways = ways(machine);
-    let owners = owners(&ways);
-    owners.iter().flatten().next()?;
-    let (mut next, mut own_rails) = (0, 0);
-    for port in (0..owners.len()).sorted_by_key(|&port| owners[port].unwrap_or(usize::MAX)) {
-        machine.ports[port].rail = next.max(owners[port].unwrap_or(machine.wiring.gpus()));
-        next = machine.ports[port].rail + 1;
-        own_rails = owners[port].map_or(own_rails, |_| next);
+    let mut lender =
+        Lender { homes: homes(machine, &ways), ways, users: vec![0; machine.ports.len()] };
+    let mut served = Vec::new();
+    for Home { gpus, ports } in lender.homes.clone() {
+        let fastest =
+            ports.iter().map(|&port| lender.rate(machine, gpus[0], port)).fold(0.0, f64::max);
+        let (usable, slower): (Vec<_>, Vec<_>) = ports
+            .iter()
+            .partition(|&&port| fastest > 0.0 && lender.rate(machine, gpus[0], port) == fastest);
+        slower.into_iter().for_each(|port: usize| machine.ports[port].bandwidth = 0.0);
+        served.extend(gpus.iter().copied().filter(|_| !usable.is_empty()));
+        if (1..gpus.len()).contains(&usable.len()) && !gpus.len().is_multiple_of(usable.len()) {
+            let own =
+                |gpu: usize| usable.iter().copied().find(|&port| machine.ports[port].rail == gpu);
+            let owned = gpus
+                .iter()
+                .map(|&gpu| (own(gpu), gpu))
+                .sorted_by_key(|(own, _)| own.is_none())
+                .collect_vec();
+            for (own, gpu) in owned {
+                lender.lend(machine, gpu, own.map_or(usable.clone(), |port| vec![port]), true);
+            }
+        }
     }
-    // A card has one slot for its peers and for the network, which a link of its own would hide.
-    if matches!(Interconnect::of(&machine.wiring), Interconnect::Switch | Interconnect::Direct) {
-        lend(machine, &ways, &owners);
+    for gpu in machine.working_gpus().into_iter().filter(|gpu| !served.contains(gpu)) {
+        let working = machine.ports.iter().positions(|port| port.bandwidth > 0.0).collect_vec();
+        let reached = working.iter().filter_map(|&port| Some((port, lender.ways[gpu][port]?)));
+        if reached.clone().all(|(_, way)| way.passes_cpu) {
+            let is_split = reached.min_set_by_key(|(_, way)| way.links).len() != 1;
+            lender.lend(machine, gpu, working, is_split);
+        }
     }
-    Some(own_rails)
 }
 
-/// NCCL takes the NIC to which a GPU has the most bandwidth, and of those one of the nearest. A route
-/// would be split over all that are equally near, so the GPU gets a link that stands for its way.
-fn lend(machine: &mut Machine, ways: &[Vec<Option<Way>>], owners: &[Option<usize>]) {
-    let mut borrowers = vec![0; owners.len()];
-    for gpu in machine.working_gpus() {
-        let working = machine.ports.iter().enumerate().filter(|(_, port)| port.bandwidth > 0.0);
-        let mut reached =
-            working.clone().filter_map(|(it, _)| Some((it, ways[gpu][it]?))).collect_vec();
-        if reached.iter().any(|(_, way)| !way.passes_cpu) {
-            continue;
-        }
-        let routed = reached.iter().min_set_by_key(|(_, way)| way.links);
-        let routed = routed.into_iter().map(|&(port, _)| port).collect_vec();
-        if routed.is_empty() {
-            // The file leaves the host out. Its way is then the owner's, and up to a CPU and down again.
-            let through_host = |(port, _): (usize, _)| {
-                let way: Way = ways[owners[port]?][port]?;
-                let latency_us = way.latency_us + 2.0 * LinkKind::Pcie.usual_latency_us();
-                Some((port, Way { latency_us, ..way }))
-            };
-            reached = working.filter_map(through_host).collect();
-        }
-        let choice = reached.into_iter().min_by_key(|&(port, way)| {
-            let bandwidth = way.bandwidth.min(machine.ports[port].bandwidth);
-            let apart = owners[port].map(|owner| owner.abs_diff(gpu));
-            (std::cmp::Reverse(bandwidth.to_bits()), way.links, borrowers[port], apart)
+/// A route is split over all NICs that are equally near. So a GPU that is to have one gets a link to
+/// it, which stands for its real way there.
+struct Lender {
+    ways: Vec<Vec<Option<Way>>>,
+    homes: Vec<Home>,
+    /// By port, the GPUs that it has been lent to.
+    users: Vec<usize>,
+}
+
+impl Lender {
+    fn rate(&self, machine: &Machine, gpu: usize, port: usize) -> f64 {
+        self.way(gpu, port).map_or(0.0, |way| way.bandwidth.min(machine.ports[port].bandwidth))
+    }
+
+    /// A file may leave the host out. The way is then that of the NIC's own GPU, and up to a CPU and down again.
+    fn way(&self, gpu: usize, port: usize) -> Option<Way> {
+        self.ways[gpu][port].or_else(|| {
+            let owner = self.homes.iter().find(|home| home.ports.contains(&port))?.gpus[0];
+            let way = self.ways[owner][port]?;
+            let latency_us = way.latency_us + 2.0 * LinkKind::Pcie.usual_latency_us();
+            Some(Way { links: u32::MAX, latency_us, ..way })
+        })
+    }
+
+    /// Unless its route `is_split`, a GPU needs no link to the port that is nearest anyway.
+    fn lend(&mut self, machine: &mut Machine, gpu: usize, ports: Vec<usize>, is_split: bool) {
+        let reached = ports.into_iter().filter_map(|port| Some((port, self.way(gpu, port)?)));
+        let choice = reached.clone().min_by_key(|&(port, way)| {
+            let apart = (machine.ports[port].rail % machine.wiring.gpus()).abs_diff(gpu);
+            (Reverse(self.rate(machine, gpu, port).to_bits()), way.links, self.users[port], apart)
         });
-        let Some((port, Way { bandwidth, latency_us, .. })) = choice else { continue };
-        borrowers[port] += 1;
-        if routed != [port] {
+        let Some((port, Way { bandwidth, latency_us, links, .. })) = choice else { return };
+        if is_split || reached.into_iter().any(|(_, other)| other.links < links) {
             let (nic, kind) = (machine.ports[port].nic, LinkKind::Pcie);
             let link = |(from, to)| Link { from, to, bandwidth, latency_us, kind };
             machine.wiring.links.extend([(gpu, nic), (nic, gpu)].map(link));
         }
+        self.users[port] += 1;
     }
 }

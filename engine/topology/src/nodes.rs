@@ -62,8 +62,9 @@ impl Node {
         options.overrule(&mut machine.wiring);
         options.check_nvlink_domain()?;
         let (without_links, domain_size) = (options.without_links.clone(), options.nvlink_domain);
-        let own_rails = nics::settle(&mut machine);
-        let condition = Condition::of(&machine, own_rails, &without_links);
+        let first_spare = nics::number_rails(&mut machine);
+        let condition = Condition::of(&machine, first_spare, &without_links);
+        nics::choose(&mut machine);
         Ok(Self { machine, without_links, clique: None, domain_size, condition })
     }
 

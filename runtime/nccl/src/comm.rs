@@ -1,6 +1,8 @@
 //! Our state for one of the job's communicators: the route that each class of calls takes.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
@@ -49,7 +51,10 @@ pub struct Comm {
     pub identity: Identity,
     /// Its own plans and those of its tie are in one order.
     pub chain: OnceLock<Arc<Chain>>,
-    is_out_of_step: AtomicBool,
+    /// How many of its size this process made before it for this GPU.
+    pub birth: u32,
+    /// How the groups that it is tied to have broken their promise. A job may keep the text.
+    pub breach: OnceLock<&'static CStr>,
     // These four serve a thread that aborts while another holds the state.
     stopped: AtomicBool,
     aborted: AtomicBool,
@@ -68,6 +73,8 @@ pub struct State {
     pub team: Option<Team>,
     /// Its calls need neither `team` nor that to be unbarred, so that no group leaves the others waiting.
     pub tie: Option<Tie>,
+    /// The call before which there is no other try to form it.
+    pub next_tie: u64,
     /// From the first plan that is kept. Until then NCCL's calls need no chain.
     pub is_chained: bool,
 }
@@ -75,7 +82,7 @@ pub struct State {
 #[derive(Default)]
 pub struct Route {
     pub is_decided: bool,
-    /// Whether the tie decides. `None` until there is a tie, and it has been asked.
+    /// Whether it is for a tie to decide. `None` until the staged job has been asked.
     pub is_tied: Option<bool>,
     /// `None` for NCCL.
     pub plan: Option<Arc<Ready>>,
@@ -87,6 +94,11 @@ pub struct Route {
 }
 
 pub fn register(identity: Identity, meeting: Result<Meeting, String>) {
+    static BIRTHS: Mutex<BTreeMap<(usize, usize), u32>> = Mutex::new(BTreeMap::new());
+    let birth = *lock(&BIRTHS)
+        .entry((identity.ranks, identity.device))
+        .and_modify(|n| *n += 1)
+        .or_default();
     let barred = meeting.as_ref().err().cloned();
     let team = meeting.ok().map(Team::new);
     let state = State {
@@ -95,12 +107,14 @@ pub fn register(identity: Identity, meeting: Result<Meeting, String>) {
         routes: FxHashMap::default(),
         team,
         tie: None,
+        next_tie: 0,
         is_chained: false,
     };
     let comm = Comm {
         identity,
         chain: OnceLock::new(),
-        is_out_of_step: false.into(),
+        birth,
+        breach: OnceLock::new(),
         stopped: false.into(),
         aborted: false.into(),
         abort_words: OnceLock::new(),
@@ -188,15 +202,6 @@ impl Comm {
         self.stopped.load(SeqCst)
     }
 
-    /// Whether the groups that it is tied to have broken their promise.
-    pub fn is_out_of_step(&self) -> bool {
-        self.is_out_of_step.load(SeqCst)
-    }
-
-    pub fn fall_out_of_step(&self) {
-        self.is_out_of_step.store(true, SeqCst);
-    }
-
     /// NCCL may then have freed the handle.
     #[inline]
     pub fn is_aborted(&self) -> bool {
@@ -251,13 +256,13 @@ impl State {
         if is_tied { Some(&mut self.tie.as_mut()?.team) } else { self.team.as_mut() }
     }
 
-    /// All tied groups give the same answer.
+    /// All tied groups give the same answer, once each has met.
     #[inline]
     pub fn is_tied(&mut self, class: Class) -> bool {
-        self.tie.is_some()
+        self.team.as_ref().is_some_and(Team::may_tie)
             && self.route(class).is_tied.unwrap_or_else(|| {
-                let both = self.team.as_ref().zip(self.tie.as_ref());
-                let is_tied = both.is_some_and(|(team, tie)| team.leaves_to(tie, &class));
+                let is_tied =
+                    self.team.as_ref().and_then(|team| team.tied_groups(&class)).is_some();
                 *self.route(class).is_tied.insert(is_tied)
             })
     }

@@ -1,28 +1,27 @@
 //! Holds tied groups to their promise. Before a call on their plan is queued, the ranks of a node show
 //! each other what they have been asked for. A plan thus never runs on calls that differ.
 //!
-//! Each node has ranks of all groups, and a group's own ranks call alike. So all nodes see the same.
+//! Each node has ranks of all groups, and a group's own ranks call alike. So all nodes see a call
+//! that differs. A single rank that never calls is seen only on its own node.
 
 use std::ffi::{CString, c_int};
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use collsynth_model::{Kind, format_size};
 use itertools::Itertools;
 
 use crate::call::{Call, Class};
-use crate::comm::Comm;
-use crate::decide::{self, Question};
+use crate::comm::{Comm, State};
+use crate::decide::{self, Question, Tie};
 use crate::meeting::{Board, Note, poll};
 use crate::process;
 use crate::real::{INVALID_USAGE, Status};
 
-/// As long as PyTorch waits for a collective of NCCL's, so that a group that is merely late is no error.
-const USUAL_PATIENCE_SECONDS: usize = 600;
-
-/// The first promise that was broken in this process, for `ncclGetLastError`.
-pub static FIRST_BREACH: OnceLock<CString> = OnceLock::new();
+/// A group that is merely late, as for a checkpoint, is no error. PyTorch waits a third as long for NCCL.
+const USUAL_PATIENCE_SECONDS: usize = 1800;
+const PATIENCE: &str = "COLLSYNTH_LOCKSTEP_TIMEOUT";
 
 /// One rank's count of the calls that its groups make together.
 pub struct Steps {
@@ -73,7 +72,7 @@ impl Steps {
             let deed = |(place, note): (usize, &Note)| match note[0] == number {
                 true => Some(format!("called {}", self.describe(note))),
                 false if has_left(&place) => Some("ended".into()),
-                false => is_late.then(|| format!("did not call within {seconds} s")),
+                false => is_late.then(|| format!("did not call within {seconds} s ({PATIENCE})")),
             };
             (differs || is_late || awaited.iter().any(has_left)).then(|| {
                 let deeds = notes.iter().enumerate().filter_map(|it| Some((deed(it)?, it.1[1])));
@@ -127,9 +126,7 @@ fn arguments(call: &Call) -> u64 {
 }
 
 fn patience_seconds() -> usize {
-    process::number("COLLSYNTH_LOCKSTEP_TIMEOUT")
-        .filter(|&it| it > 0)
-        .unwrap_or(USUAL_PATIENCE_SECONDS)
+    process::number(PATIENCE).filter(|&it| it > 0).unwrap_or(USUAL_PATIENCE_SECONDS)
 }
 
 /// Whether all tied groups make this call, so that it may take their plan. If they have yet to decide
@@ -142,7 +139,7 @@ pub unsafe fn join(comm: &Arc<Comm>, call: &Call, can_meet: bool) -> Result<bool
     if !state.is_tied(class) {
         return Ok(false);
     }
-    if comm.is_out_of_step() {
+    if comm.breach.get().is_some() {
         return Err(INVALID_USAGE);
     }
     let route = state.route(class);
@@ -151,18 +148,20 @@ pub unsafe fn join(comm: &Arc<Comm>, call: &Call, can_meet: bool) -> Result<bool
         return Ok(false);
     }
     // No check could see a graph's replays. NCCL has all ranks of a group capture, or none.
-    let refusal = unsafe { decide::is_captured(comm, call) }
-        .then_some("a call in a graph cannot be tied to other groups'".into());
-    let Some(tie) = &mut state.tie else { return Ok(false) };
-    if let Some(reason) = tie.barred.clone().or(refusal) {
+    let refusal = match unsafe { decide::is_captured(comm, call) } {
+        true => Err("a call in a graph cannot be tied to other groups'".into()),
+        false if is_decided => Ok(()),
+        false => find_tie(comm, &mut state, &class),
+    };
+    if let Some(reason) = refusal.err().or_else(|| state.tie.as_ref()?.barred.clone()) {
         state.route(class).reason = reason.into();
         return Ok(false);
     }
+    let Some(tie) = &mut state.tie else { return Ok(false) };
     let number = tie.steps.take(call, comm).map_err(|breach| {
         process::say(&format!("collsynth: error: {breach}\n"));
-        FIRST_BREACH
-            .get_or_init(|| CString::new(format!("collsynth: {breach}")).unwrap_or_default());
-        comm.fall_out_of_step();
+        let text = CString::new(format!("collsynth: {breach}")).unwrap_or_default();
+        comm.breach.get_or_init(|| Box::leak(text.into_boxed_c_str()));
         INVALID_USAGE
     })?;
     drop(state);
@@ -173,4 +172,24 @@ pub unsafe fn join(comm: &Arc<Comm>, call: &Call, can_meet: bool) -> Result<bool
         if can_meet { unsafe { decide::answer(&[question]) } } else { decide::put_off(&question) }
     }
     Ok(number.is_some())
+}
+
+/// Forms the communicator's tie if need be, or says why this class has none.
+fn find_tie(comm: &Comm, state: &mut State, class: &Class) -> Result<(), String> {
+    const APART: &str = "its groups have not met";
+    let own = state.team.as_ref().ok_or(APART)?;
+    let groups = own.tied_groups(class).ok_or(APART)?;
+    match &state.tie {
+        Some(tie) if tie.groups == groups => Ok(()),
+        Some(_) => Err("the communicator is tied to the groups of another set".into()),
+        None if state.calls < state.next_tie => Err(APART.into()),
+        None => {
+            // The next power of 4 is the same call for all groups, whichever tries each has missed.
+            state.next_tie = 4u64.pow(state.calls.max(1).ilog(4) + 1);
+            let tie = Tie::form(comm, own, groups, state.calls);
+            state.tie =
+                Some(tie.inspect_err(|cause| process::warn(cause, comm.identity.rank == 0))?);
+            Ok(())
+        }
+    }
 }

@@ -291,6 +291,13 @@ impl Board {
     }
 }
 
+impl Drop for Board {
+    /// A forked child may keep the file open.
+    fn drop(&mut self) {
+        let _ = fcntl(&self.file.0, FcntlArg::F_OFD_SETLK(&byte(self.place, libc::F_UNLCK)));
+    }
+}
+
 fn is_unlocked(Shared(file): &Shared, place: usize) -> bool {
     let mut lock = byte(place, libc::F_WRLCK);
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) == libc::F_UNLCK

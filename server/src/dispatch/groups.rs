@@ -70,7 +70,7 @@ pub fn resolve(
         if runtime == Runtime::Agent {
             let first = wishes.len();
             for tie in ties::find(&placed, &shared.network, shared.limits.ranks) {
-                ties.extend(tie.wishes(set, of_set, first, &mut requests.list));
+                ties.extend(tie.wishes(spec, of_set, first, &mut requests.list));
             }
         }
         let topologies = topologies(set, placed, &shared.network);

@@ -105,12 +105,26 @@ impl Tie {
     /// `bindings` are those of the set, and start at `first` among the job's.
     pub fn wishes(
         &self,
-        set: &v1::GroupSet,
+        spec: &v1::JobSpec,
         bindings: &[v1::Binding],
         first: usize,
         requests: &mut Vec<Request>,
     ) -> Vec<TieWish> {
-        let ours = bindings.iter().positions(|it| self.groups.contains(&(it.group as usize)));
+        let set = &spec.group_sets[bindings[0].group_set as usize];
+        // The library knows a group by its ranks alone, and would tie such a set's calls too.
+        let is_twin = |other: &&v1::GroupSet| {
+            let is_tied =
+                |group: &v1::Group| self.groups.iter().any(|&it| set.groups[it] == *group);
+            other.name != set.name && !other.lockstep && other.groups.iter().any(is_tied)
+        };
+        let unpromised =
+            spec.group_sets.iter().filter(is_twin).flat_map(|twin| &twin.needs).collect_vec();
+        let is_ours = |it: &v1::Binding| {
+            let kind = set.needs[it.need as usize].kind;
+            self.groups.binary_search(&(it.group as usize)).is_ok()
+                && unpromised.iter().all(|need| need.kind != kind)
+        };
+        let ours = bindings.iter().positions(is_ours);
         let pieces = ours.into_group_map_by(|&at| (bindings[at].need, bindings[at].min_size));
         let wish = |piece: Vec<usize>| {
             let binding = &bindings[piece[0]];

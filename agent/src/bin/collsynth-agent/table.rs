@@ -48,7 +48,7 @@ impl Row {
             in_place: program.in_place,
             time_us: time.as_nanos() as f64 / 1e3,
             algbw,
-            busbw: algbw * bus_factor(collective.kind(), collective.ranks()),
+            busbw: algbw * bus_factor(collective.kind(), collective.group_size()),
             wrong,
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use collsynth_model::{Collective, Kind};
-use collsynth_runtime::cuda::{Handle, is_done, made};
+use collsynth_runtime::cuda::{Handle, Stream, is_done, made};
 use collsynth_runtime::{DataType, Operator};
 
 use super::case::{Case, Placed, in_group};
@@ -26,7 +26,7 @@ const CAPTURE_MODE_GLOBAL: u32 = 0;
 type Outcome = anyhow::Result<()>;
 type Part = fn(&mut Member) -> Outcome;
 
-pub const PARTS: [(&str, Part); 9] = [
+pub const PARTS: [(&str, Part); 10] = [
     ("library: every collective", collectives),
     ("library: types and operators", arithmetic),
     ("library: in place on some ranks", mixed_placements),
@@ -35,6 +35,7 @@ pub const PARTS: [(&str, Part); 9] = [
     ("library: two streams", two_streams),
     ("library: a group", group),
     ("library: a replayed graph", graph),
+    ("library: a call waits for all ranks", wait),
     ("library: an abort ends a wait", abort),
 ];
 
@@ -194,7 +195,7 @@ fn graph(member: &mut Member) -> Outcome {
 }
 
 /// On a communicator that is split off, the last rank never makes the second call.
-fn abort(member: &mut Member) -> Outcome {
+fn wait(member: &mut Member) -> Outcome {
     let (nccl, world, case) = (member.nccl, member.comm, Case::new(Kind::Allreduce, SMALL));
     // SAFETY: NCCL stores one handle, and the config may be null.
     unsafe {
@@ -213,14 +214,22 @@ fn abort(member: &mut Member) -> Outcome {
         let has_ended = is_done(unsafe { driver.query_stream(stream) })?;
         ensure!(!has_ended, "a call ended although a rank never made it");
     }
+    member.waiting = Some((world, placed));
+    Ok(())
+}
+
+/// A part of its own, so that all ranks have looked first. One's abort may end another's call, as in NCCL.
+fn abort(member: &mut Member) -> Outcome {
+    let (world, placed) = member.waiting.take().context("no call waits")?;
+    let Stream { gpu, handle } = member.streams[0];
     // SAFETY: the handle is not used again.
     unsafe {
-        call!(nccl, "ncclCommAbort", member.comm => Handle)?;
-        driver.finish_stream(stream)?;
+        call!(member.nccl, "ncclCommAbort", member.comm => Handle)?;
+        gpu.driver.finish_stream(handle)?;
     }
     member.comm = world;
     placed.free(member)?;
-    check(member, &[case])
+    check(member, &[Case::new(Kind::Allreduce, SMALL)])
 }
 
 /// Makes a few calls for which the library races, and returns what it measured.

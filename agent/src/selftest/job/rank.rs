@@ -12,6 +12,7 @@ use collsynth_runtime::cuda::{Current, Gpu, Handle, Stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::case::Placed;
 use super::nccl::{Nccl, UniqueId, call};
 use super::parts::{self, PARTS};
 
@@ -43,6 +44,8 @@ pub struct Member<'a> {
     /// The collectives that were called, and the results that were checked.
     pub calls: u64,
     pub runs: u32,
+    /// While `comm` has a call that cannot end: the communicator of all, and that call.
+    pub waiting: Option<(Handle, Placed)>,
     _current: Current,
 }
 
@@ -104,5 +107,5 @@ fn join(
         )
     }?;
     let streams = [Stream::new(gpu)?, Stream::new(gpu)?];
-    Ok(Member { nccl, comm, rank, ranks, streams, calls: 0, runs: 0, _current })
+    Ok(Member { nccl, comm, rank, ranks, streams, calls: 0, runs: 0, waiting: None, _current })
 }

@@ -125,11 +125,19 @@ fn places_and_nics(gpus: &[Option<Gpu>], machine: &mut Machine) -> (Vec<Option<P
     };
     nics.retain(|_| places.iter().flatten().count() == gpus.iter().flatten().count());
     let nearest = |nic: &&Nic| places.iter().flatten().map(|gpu| gpu.distance(&nic.place)).min();
-    let fabrics = nics.iter().min_set_by_key(nearest).into_iter().map(|nic| nic.fabric).counts();
+    // NCCL sees only ports that are up. With none, those beside the GPUs have all failed. A lone one
+    // is rather a spare, on a machine whose network has no RDMA devices.
+    let mut telling = nics.iter().filter(|nic| nic.bandwidth != Some(0.0)).collect_vec();
+    if telling.is_empty() && nics.len() > 1 {
+        telling.extend(nics.iter().filter(|nic| nearest(nic) < Some(Distance::OneCpu)));
+    }
+    let fabrics =
+        telling.into_iter().min_set_by_key(nearest).into_iter().map(|nic| nic.fabric).counts();
     let commonest = fabrics.into_iter().max_by_key(|&(fabric, count)| (count, fabric as u8));
-    machine.wiring.fabric = commonest.map(|it| it.0).unwrap_or_default();
+    let fabric = commonest.map(|(fabric, _)| fabric);
+    machine.wiring.fabric = fabric.unwrap_or_default();
     // NICs of another kind lead to another network, such as that of the storage.
-    nics.retain(|nic| nic.fabric == machine.wiring.fabric);
+    nics.retain(|nic| Some(nic.fabric) == fabric);
     machine.nics = nics.len();
     (places, nics)
 }

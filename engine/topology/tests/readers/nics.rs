@@ -53,7 +53,14 @@ fn a_written_node_gives_the_same_topologies_alone_and_in_a_cluster() {
         };
         let written = alone.to_json();
         assert!(read(&written).topology == alone.topology, "{text}");
-        if alone.nics > 0 {
+        if alone.nics > 0 && alone.topology.gpus() > 1 {
+            let some = parse(&text, &picking("1,0")).unwrap().to_json();
+            let apart = Options { nvlink_domain: Some(1), ..nodes(2) };
+            let [again, first] = [
+                parse(&some, &apart),
+                parse(&text, &Options { gpus: vec![vec![1, 0]], ..apart.clone() }),
+            ];
+            assert_eq!(rate(&again.unwrap(), 0, 2), rate(&first.unwrap(), 0, 2), "{text}");
             let pair = |text| {
                 parse(text, &Options { nvlink_domain: Some(1), ..nodes(2) }).unwrap().topology
             };
@@ -93,6 +100,58 @@ fn a_gpu_without_a_nic_shares_that_of_one_neighbour() {
     let two_down = node(&h100(&[down(3), down(4), (2, "bandwidth", json!("100 Gb/s"))]));
     let rates = rates_of_groups(&flat, &[("a", &two_down), ("b", &healthy)]);
     assert_eq!(rates, [50.0, 25.0, 12.5, 25.0, 25.0, 25.0, 50.0, 50.0]);
+}
+
+/// 8 GPUs on NVSwitch, and a hub of this kind for each `gpus_on_each`, with NICs of these Gb/s.
+fn hubs(kind: &str, gpus_on_each: usize, rates: &[&[u32]]) -> Node {
+    let link = |a: Value, b: Value, rate| json!({ "between": [a, b], "bandwidth": format!("{rate} GB/s") });
+    let (mut switches, mut links) = (
+        vec![json!({ "name": "s", "kind": "nvswitch" }), json!({ "name": "top", "kind": "cpu" })],
+        Vec::new(),
+    );
+    for gpu in 0..8 {
+        links.extend([
+            link(json!(gpu), json!("s"), 450),
+            link(json!(gpu), json!(format!("hub{}", gpu / gpus_on_each)), 64),
+        ]);
+    }
+    for (hub, rates) in rates.iter().enumerate().map(|(at, rates)| (format!("hub{at}"), rates)) {
+        switches.push(json!({ "name": hub, "kind": kind }));
+        links.push(link(json!(hub), json!("top"), 64));
+        for &rate in *rates {
+            let name = format!("nic{}", switches.len());
+            switches.push(json!({ "name": name, "kind": "nic", "bandwidth": format!("{} Gb/s", rate.max(1)), "down": rate == 0 }));
+            links.push(link(json!(name), json!(hub), 64));
+        }
+    }
+    node(
+        &json!({ "gpus": 8, "idle_links": true, "switches": switches, "links": links }).to_string(),
+    )
+}
+
+#[test]
+fn only_the_gpus_beside_a_bad_nic_slow_down_however_the_host_is_built() {
+    let (healthy, full) = (node(&h100(&[])), 400);
+    let (one, two, four) = (&[full][..], &[full; 2][..], &[full; 4][..]);
+    for (machine, slow, problem) in [
+        (hubs("cpu", 4, &[&[full, full, full, 0], four]), vec![2, 3], Some("NIC 3 is down")),
+        (
+            hubs("pcie", 2, &[two, &[200, full], two, two]),
+            vec![2, 3],
+            Some("NIC 2 carries 200 of 400 Gb/s"),
+        ),
+        (hubs("pcie", 1, &[&[100, full], one, one, &[0, full], one, one, one, one]), vec![], None),
+    ] {
+        let rates =
+            rates_of_groups(&ClusterNetwork::default(), &[("a", &machine), ("b", &healthy)]);
+        assert_eq!(rates.iter().positions(|&rate| rate < 50.0).collect_vec(), slow, "{rates:?}");
+        assert_eq!(problems(&machine.condition, &[], &[]), Vec::from_iter(problem));
+    }
+    let (had_nics, has_none) = (hubs("cpu", 4, &[four, four]), hubs("cpu", 4, &[&[], &[]]));
+    assert_eq!(
+        problems(&has_none.condition, &[&had_nics], &[]),
+        ["the node has none of its 8 NICs"]
+    );
 }
 
 #[test]

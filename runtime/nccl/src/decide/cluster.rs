@@ -64,11 +64,11 @@ impl Cluster {
             true => (racks, rack),
             false => ((0..hosts.len()).collect(), own.ranks.clone()),
         };
-        let topology = (!is_tie)
-            .then_some(())
-            .ok_or("a tie takes only plans that were staged for it".to_owned())
-            .and_then(|()| Budget::admit_planning(members.len(), hosts.len()))
-            .and_then(|()| join(&hosts, &nodes, &domains, &own.barred).map_err(unknown));
+        let topology = match is_tie {
+            true => Err("a tie takes only plans that were staged for it".into()),
+            false => Budget::admit_planning(members.len(), hosts.len())
+                .and_then(|()| join(&hosts, &nodes, &domains, &own.barred).map_err(unknown)),
+        };
         // The network between other hosts may be another.
         let named = hosts
             .iter()

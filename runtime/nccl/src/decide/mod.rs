@@ -33,7 +33,7 @@ use self::plans::Offer;
 pub use self::race::Times;
 pub use self::ready::{Launch, Ready, launch};
 use self::session::{Session, Stop};
-use self::staged::Staged;
+use self::staged::{Staged, TiedGroups};
 pub use self::tie::Tie;
 use crate::call::{Call, Class};
 use crate::chain::{Relaxed, capture_of};
@@ -98,9 +98,16 @@ impl Team {
         self.machine.as_ref()?.job_ranks()
     }
 
-    /// Whether the staged job gives this class a plan of that tie.
-    pub fn leaves_to(&self, tie: &Tie, class: &Class) -> bool {
-        matches!(self.find_staged(class), Some(Staged::Tied(_, groups)) if groups == tie.groups)
+    /// Whether the staged job has plans for ties. That is known once the ranks have met.
+    #[inline]
+    pub fn may_tie(&self) -> bool {
+        self.machine.as_ref().and_then(|it| it.staged.as_ref()).is_some_and(|job| job.has_ties)
+    }
+
+    /// Those that the staged job ties for this class.
+    pub fn tied_groups(&self, class: &Class) -> Option<TiedGroups> {
+        let Staged::Tied(_, groups) = self.find_staged(class)? else { return None };
+        Some(groups)
     }
 
     fn find_staged(&self, class: &Class) -> Option<Staged> {
@@ -218,13 +225,6 @@ fn gpu_of(comm: &Comm) -> Result<&'static Gpu, String> {
     gpus.get(comm.identity.device).ok_or_else(|| "the driver does not have NCCL's GPU".into())
 }
 
-/// How a meeting ends, if it takes place.
-enum Decision {
-    Route(Route),
-    /// The class is for these groups to decide on together.
-    Tie(Box<Tie>),
-}
-
 fn meet(question: &Question) {
     let Question { comm, class, number, is_tied, .. } = question;
     let mut state = comm.lock();
@@ -235,20 +235,17 @@ fn meet(question: &Question) {
     }
     // A tie's plans are staged for its groups' own communicators.
     let staged = state.team.as_ref().filter(|_| *is_tied).and_then(|own| own.find_staged(class));
-    let may_tie = state.tie.is_none();
     let Some(team) = state.team_of(*is_tied).filter(|team| *number >= team.next_try) else {
         state.route(*class).reason = MISSED.into();
         return;
     };
-    let outcome = catch_unwind(AssertUnwindSafe(|| decide(team, question, staged, may_tie)))
+    let outcome = catch_unwind(AssertUnwindSafe(|| decide(team, question, staged)))
         .unwrap_or(Err(Stop::Missed));
     if !matches!(outcome, Err(Stop::Missed)) {
         team.misses = 0;
     }
     match (&outcome, &mut team.memory) {
-        (Ok(Decision::Route(Route { plan: Some(plan), .. })), _) => {
-            team.keeps_legs |= plan.legs().is_some()
-        }
+        (Ok(Some(Route { plan: Some(plan), .. })), _) => team.keeps_legs |= plan.legs().is_some(),
         (Err(Stop::Missed | Stop::Communicator(_)), Some(memory)) if !team.keeps_legs => {
             memory.abort_wires(comm)
         }
@@ -256,8 +253,7 @@ fn meet(question: &Question) {
     }
     let speaks = team.meeting.rank == 0;
     match outcome {
-        Ok(Decision::Route(route)) => keep(&mut state, class, route),
-        Ok(Decision::Tie(tie)) => state.tie = Some(*tie),
+        Ok(route) => route.into_iter().for_each(|route| keep(&mut state, class, route)),
         Err(Stop::Missed) => {
             drop(state);
             miss(question, MISSED);
@@ -286,13 +282,12 @@ fn keep(state: &mut State, class: &Class, decided: Route) {
         Route { is_decided: true, is_tied: route.is_tied, reason, tally: route.tally, ..decided };
 }
 
-/// `staged` is for a tie. A communicator finds its own.
+/// `staged` is for a tie. A communicator finds its own, and has no route for a class that is a tie's.
 fn decide(
     team: &mut Team,
     question: &Question,
     staged: Option<Staged>,
-    may_tie: bool,
-) -> Result<Decision, Stop> {
+) -> Result<Option<Route>, Stop> {
     let Question { comm, call, class, number, is_tied } = question;
     let (gpu, settings) = (gpu_of(comm), SETTINGS.as_ref().map_err(|_| Stop::Missed)?);
     let _relaxed = gpu.as_ref().map(|gpu| Relaxed::new(gpu));
@@ -309,15 +304,10 @@ fn decide(
         Some(machine) => &*machine,
         none => none.insert(Machine::survey(&mut session, gpu, settings)?),
     };
-    let staged = match staged.or_else(|| machine.find_staged(class)) {
-        Some(Staged::Tied(_, groups)) if may_tie => {
-            return Tie::form(comm, machine, groups, *number).map(|tie| Decision::Tie(tie.into()));
-        }
-        Some(Staged::Tied(..)) if !is_tied => {
-            Some(Staged::Nccl("the communicator is tied to the groups of another set".into()))
-        }
-        staged => staged,
-    };
+    let staged = staged.or_else(|| machine.find_staged(class));
+    if !is_tied && matches!(staged, Some(Staged::Tied(..))) {
+        return Ok(None);
+    }
 
     // The plans of one node are small.
     let budget = if machine.nodes == 1 { &mut Budget::default() } else { &mut team.budget };
@@ -328,7 +318,7 @@ fn decide(
             new.insert(plans::offer(&mut session, machine, class, staged.as_ref(), budget, turn)?)
         }
     };
-    try_offer(&mut session, machine, offer, question, budget, &mut team.memory).map(Decision::Route)
+    try_offer(&mut session, machine, offer, question, budget, &mut team.memory).map(Some)
 }
 
 fn try_offer(

@@ -21,6 +21,7 @@ pub struct StagedJob {
     index: Index,
     /// The same on all its nodes, whose indexes each have only the groups that are there.
     pub digest: String,
+    pub has_ties: bool,
 }
 
 #[derive(Deserialize)]
@@ -125,7 +126,9 @@ impl StagedJob {
             return Err(unreadable(format!("its format version is {}", index.format_version)));
         }
         let digest = digest(&[index.job_version.as_ref().map_or(&text[..], String::as_bytes)]);
-        Ok(Some(Self { folder, index, digest }))
+        let mut bindings = index.groups.iter().flat_map(|group| &group.bindings);
+        let has_ties = bindings.any(|binding| binding.tied_groups.is_some());
+        Ok(Some(Self { folder, index, digest, has_ties }))
     }
 
     /// What the job says about a class on this communicator.

@@ -3,22 +3,19 @@
 //!
 //! Each group's data crosses the network on wires that are split from its own communicator.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use collsynth_model::Rank;
 use itertools::Itertools;
 
-use super::machine::Machine;
-use super::session::{Session, Stop};
+use super::session::Session;
 use super::staged::TiedGroups;
 use super::{ARRIVAL_PATIENCE, Team};
 use crate::comm::Comm;
 use crate::hub::{Hub, Link};
 use crate::lockstep::Steps;
 use crate::meeting::{MOST_RANKS, Meeting, Room};
-use crate::process::{self, lock};
+use crate::process;
 
 const FIRST_CALL: u64 = 1;
 /// Every rank asks the hub whether all have come, so they ask seldom.
@@ -33,54 +30,30 @@ pub struct Tie {
 }
 
 impl Tie {
-    /// Succeeds on all ranks of all groups, or on none. `number` is that of the call on each group's
-    /// communicator.
-    pub fn form(
-        comm: &Comm,
-        machine: &Machine,
-        groups: TiedGroups,
-        number: u64,
-    ) -> Result<Self, Stop> {
-        // A process may have several communicators of one group, which form their ties in turn.
-        static USES: Mutex<BTreeMap<(String, u32), u32>> = Mutex::new(BTreeMap::new());
-        let name = format!("{} {} {:?} {number}", groups.job, groups.set, groups.numbers);
-        let uses =
-            *lock(&USES).entry((name.clone(), groups.own)).and_modify(|n| *n += 1).or_default();
-
-        let (size, node) = (comm.identity.ranks, machine.members[comm.identity.rank].node);
-        let here =
-            machine.members.iter().filter(|it| it.node == node).count() * groups.numbers.len();
-        let rank = groups.place() * size + comm.identity.rank;
-        let met =
-            meet_on_node(comm, &format!("{name} {uses}"), rank, here).and_then(|mut meeting| {
-                let linked = meet_at_hub(comm, &mut meeting, &groups, number);
-                if linked.is_none() {
-                    meeting.cancel(FIRST_CALL);
-                }
-                linked.map(|(room, steps)| (meeting, room, steps))
-            });
-        let Some((mut meeting, _board, steps)) = met else {
-            let cause =
-                format!("the groups of `{}` did not all come to the same call in time", groups.set);
-            process::warn(&cause, comm.identity.rank == 0 && !comm.is_stopped());
-            return Err(Stop::Missed);
+    /// Succeeds on all ranks of all groups, or on none. `own` is the communicator's team, and `number`
+    /// that of its call. A failure is the reason for which calls take NCCL.
+    pub fn form(comm: &Comm, own: &Team, groups: TiedGroups, number: u64) -> Result<Self, String> {
+        let missed =
+            format!("the groups of `{}` did not all come to the same call in time", groups.set);
+        let (identity, count) = (&comm.identity, groups.numbers.len());
+        let members = &own.machine.as_ref().ok_or(&missed)?.members;
+        let here = members.iter().filter(|it| it.node == members[identity.rank].node).count();
+        // A job may have several communicators for each group, which all make them in one order.
+        let name =
+            format!("{} {} {:?} {} {number}", groups.job, groups.set, groups.numbers, comm.birth);
+        let rank = groups.place() * identity.ranks + identity.rank;
+        let mut meeting = meet_on_node(comm, &name, rank, here * count).ok_or(&missed)?;
+        let Some((_board, steps)) = meet_at_hub(comm, &mut meeting, &groups, number) else {
+            meeting.cancel(FIRST_CALL);
+            return Err(missed);
         };
-        let mut session = Session::new(&mut meeting, comm, groups.numbers.len(), FIRST_CALL);
+        let mut session = Session::new(&mut meeting, comm, count, FIRST_CALL);
+        let processes = session.share(Ok::<_, String>(process::identity())).or(Err(missed))?;
         // A thread that drove two of them would wait for itself.
-        if !session
-            .share(Ok::<_, String>(process::identity()))
-            .map_err(Stop::of_class_only)?
-            .iter()
-            .all_unique()
-        {
-            return Err(Stop::Class("groups in lockstep need a process for each rank".into()));
+        if !processes.iter().all_unique() {
+            return Err("groups in lockstep need a process for each rank".into());
         }
-        Ok(Self {
-            team: Team::of_groups(meeting, groups.numbers.len()),
-            steps,
-            groups,
-            barred: None,
-        })
+        Ok(Self { team: Team::of_groups(meeting, count), steps, groups, barred: None })
     }
 }
 

@@ -7,7 +7,6 @@ use collsynth_runtime::cuda::Handle;
 use super::export;
 use crate::comm::{self, Comm, Ending};
 use crate::group;
-use crate::lockstep::FIRST_BREACH;
 use crate::real::{self, INVALID_USAGE, SUCCESS, Status};
 use crate::roll_call::{Config, RollCall, UniqueId};
 
@@ -75,7 +74,7 @@ export! {
         let status = real();
         // Without plans, the network would have failed on the job's own communicator.
         if let Some(error) = error.as_mut().filter(|error| status == SUCCESS && **error == SUCCESS) {
-            let ours = |comm: &Comm| comm.is_out_of_step().then_some(INVALID_USAGE).or_else(|| comm.wires.error());
+            let ours = |comm: &Comm| comm.breach.get().map(|_| INVALID_USAGE).or_else(|| comm.wires.error());
             *error = comm::find(handle).and_then(|comm| ours(&comm)).unwrap_or(SUCCESS);
         }
         status
@@ -91,7 +90,9 @@ export! {
 #[unsafe(no_mangle)]
 pub(super) unsafe extern "C" fn ncclGetLastError(handle: Handle) -> *const c_char {
     type Function = unsafe extern "C" fn(Handle) -> *const c_char;
-    match (FIRST_BREACH.get(), real::find(c"ncclGetLastError")) {
+    // NCCL has one text for all communicators, and takes null for the handle.
+    let breach = comm::all().iter().find_map(|comm| comm.breach.get().copied());
+    match (breach, real::find(c"ncclGetLastError")) {
         (Some(breach), _) => breach.as_ptr(),
         // SAFETY: that is its type in `nccl.h`.
         (None, Some(real)) => unsafe { std::mem::transmute::<*mut c_void, Function>(real)(handle) },

@@ -7,7 +7,8 @@
 use std::collections::BTreeMap;
 
 use collsynth_compile::LEG_SLACK;
-use collsynth_model::{Request, Runtime};
+use collsynth_model::Request;
+use collsynth_target::{has_legs, target_of};
 use itertools::{Itertools, iproduct};
 
 use super::Layout;
@@ -38,7 +39,7 @@ impl Method for Lockstep {
                 .map(|gpus| gpus.iter().map(|gpu| gpu / size).collect_vec())
                 .all_equal()
         };
-        request.runtime == Runtime::Agent
+        has_legs(request, target_of(request.runtime))
             && request.sketch.is_none()
             && Nodes::of(&request.topology).is_some_and(has_rails)
     }
