@@ -7,7 +7,7 @@ import time
 from ctypes import byref, c_uint64
 from pathlib import Path
 
-from calls import asked, cu, new_stream, nccl, rank, refused, replayed, split
+from calls import asked, cu, nccl, new_stream, rank, refused, replayed, split
 from jobs import AVERAGE, KINDS, MAX, SUM, Collective, data_parallel
 
 INVALID_USAGE = 5
