@@ -45,6 +45,11 @@ fn ways(machine: &Machine) -> Vec<Vec<Option<Way>>> {
     (0..wiring.gpus()).map(of_gpu).collect()
 }
 
+/// Whether every way to a NIC leads through a CPU.
+fn is_flat(ways: &[Vec<Option<Way>>]) -> bool {
+    ways.iter().flatten().flatten().all(|way| way.passes_cpu)
+}
+
 /// Ports that have the same nearest GPUs.
 #[derive(Clone)]
 struct Home {
@@ -55,7 +60,7 @@ struct Home {
 /// Where some NICs are behind the GPUs' own switches, the others are for storage and the like, and
 /// have no home.
 fn homes(machine: &Machine, ways: &[Vec<Option<Way>>]) -> Vec<Home> {
-    let is_flat = ways.iter().flatten().flatten().all(|way| way.passes_cpu);
+    let is_flat = is_flat(ways);
     let nearest = |port: usize| {
         let reaching =
             machine.working_gpus().into_iter().filter_map(|gpu| Some((gpu, ways[gpu][port]?)));
@@ -137,7 +142,10 @@ pub(super) fn choose(machine: &mut Machine) {
         let working = machine.ports.iter().positions(|port| port.bandwidth > 0.0).collect_vec();
         let reached = working.iter().filter_map(|&port| Some((port, lender.ways[gpu][port]?)));
         if reached.clone().all(|(_, way)| way.passes_cpu) {
-            let is_split = reached.min_set_by_key(|(_, way)| way.links).len() != 1;
+            // Where all NICs hang on CPUs, a link of its own would hide the host's limits, which
+            // published times of alltoall show.
+            let nearest = reached.min_set_by_key(|(_, way)| way.links).len();
+            let is_split = nearest == 0 || nearest > 1 && !is_flat(&lender.ways);
             lender.lend(machine, gpu, working, is_split);
         }
     }

@@ -6,6 +6,7 @@
 
 use collsynth_model::{LinkKind, Rank, Resource, SwitchKind, Vertex};
 use fastrand::Rng;
+use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::limits::Limits;
@@ -85,6 +86,12 @@ impl<'a> Search<'a> {
         let network = wiring.links.iter().filter(|link| link.kind == LinkKind::Network);
         for link in network.filter(|link| wiring.switch_kind(link.from) == Some(SwitchKind::Nic)) {
             *ports.entry(link.from).or_default() += link.bandwidth;
+        }
+        // A NIC in a slow slot is as slow.
+        let pcie = wiring.links.iter().filter(|link| link.kind == LinkKind::Pcie);
+        for (nic, slots) in pcie.into_group_map_by(|link| link.to) {
+            let slot = slots.iter().map(|link| link.bandwidth).fold(0.0, f64::max);
+            ports.entry(nic).and_modify(|rate| *rate = rate.min(slot));
         }
         let mut used = vec![FxHashMap::default(); self.nodes.len()];
         for &(from, to, _) in &rings.pairs {

@@ -129,6 +129,19 @@ fn one_slow_nic_slows_all_channels_unless_it_is_left_out() {
 }
 
 #[test]
+fn a_nic_in_a_slow_slot_slows_all_channels_too() {
+    let healthy = part("dgx-h100", 4, &[]);
+    let mut wiring = healthy.wiring().clone();
+    let nic = (0..wiring.vertices()).rfind(|&it| wiring.switch_kind(it) == Some(SwitchKind::Nic));
+    let slot = wiring.links.iter_mut().filter(|link| link.kind == LinkKind::Pcie);
+    for link in slot.filter(|link| [link.from, link.to].contains(&nic.unwrap())) {
+        link.bandwidth = 25.0;
+    }
+    let ratio = slowdown(Kind::Allgather, &Topology::new(wiring).unwrap(), &healthy);
+    assert!((1.7..2.1).contains(&ratio), "{ratio}");
+}
+
+#[test]
 fn a_network_with_room_to_spare_is_not_blamed_for_a_small_miss() {
     let fit = |slowdown: f64| {
         let collective = Collective::new(Kind::Allreduce, 16, 0).unwrap();
