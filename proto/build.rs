@@ -1,7 +1,8 @@
 use std::error::Error;
 use std::path::PathBuf;
 
-const FILES: [&str; 7] = ["request", "plan", "entry", "run", "planner", "cache", "dispatch"];
+const FILES: [&str; 9] =
+    ["request", "plan", "entry", "run", "news", "planner", "cache", "dispatch", "local"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=collsynth");

@@ -1,5 +1,6 @@
 //! The service under load, on a Postgres of its own. Usage: `service COLLSYNTH [SOAK_SECONDS]`.
 
+mod agents;
 mod bare;
 #[expect(dead_code, reason = "the tests use more of it")]
 #[path = "../../cli/tests/service/postgres.rs"]
@@ -18,6 +19,7 @@ use collsynth_topology as topology;
 use collsynth_topology::Options;
 use futures::future::try_join_all;
 use itertools::Itertools;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postgres::Postgres;
 
 const CALLERS: usize = 32;
@@ -57,6 +59,13 @@ impl Server {
             Ok(latencies)
         });
         Ok(try_join_all(callers).await?.concat())
+    }
+
+    fn cpu_seconds(&self) -> Result<f64> {
+        const TICKS_A_SECOND: f64 = 100.0;
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
+        let ticks = stat.split(' ').skip(13).take(2).map(str::parse::<f64>);
+        Ok(ticks.sum::<Result<f64, _>>()? / TICKS_A_SECOND)
     }
 
     fn memory_mb(&self) -> Result<u64> {
@@ -178,6 +187,20 @@ async fn compare(collsynth: &str, soak: Duration) -> Result<()> {
     let mut cache = CacheClient::connect(ours.url.clone()).await?;
     client.request_plan(calls[0].clone()).await?;
 
+    let (_, files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, files, files)?;
+    let mut agents = agents::start(&ours.url).await?;
+    let (mut memory, cpu_before, began) = (Vec::new(), ours.cpu_seconds()?, Instant::now());
+    for _ in 0..10 {
+        tokio::time::sleep(soak / 10).await;
+        memory.push(ours.memory_mb()?);
+    }
+    let cores = (ours.cpu_seconds()? - cpu_before) / began.elapsed().as_secs_f64();
+    println!(
+        "\n{} agents for {soak:?}: {cores:.3} of a core, and these MB: {memory:?}",
+        agents::AGENTS
+    );
+
     println!(
         "\n| Cached plans | Hits a second | Bare handler | Share | p99 | Bare p99 | pgbench |"
     );
@@ -208,6 +231,8 @@ async fn compare(collsynth: &str, soak: Duration) -> Result<()> {
             pgbench(&postgres, entries)?
         );
     }
+    ensure!(agents.try_join_next().is_none(), "an agent has failed");
+    agents.shutdown().await;
     misses(collsynth, &ours.url)?;
     let mut memory = Vec::new();
     for _ in 0..10 {

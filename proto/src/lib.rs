@@ -5,6 +5,7 @@
 mod convert;
 mod file;
 pub mod job;
+pub mod news;
 pub mod objects;
 
 pub use convert::{Invalid, WireEnum};

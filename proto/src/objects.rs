@@ -29,6 +29,9 @@ pub fn stats(stats: &v1::GetStatsResponse) -> Value {
         "live_jobs": stats.live_jobs,
         "nodes": stats.nodes,
         "silent_nodes": stats.silent_nodes,
+        "savings": savings(stats.savings),
+        "wrong_results": stats.wrong_results,
+        "model_error": stats.model_error,
     })
 }
 
@@ -77,6 +80,38 @@ pub fn ban(ban: &v1::Ban) -> Value {
     })
 }
 
+pub fn verdict(verdict: &v1::Verdict) -> Value {
+    json!({
+        "plan_id": verdict.plan_id,
+        "calls": verdict.conditions.as_ref().map(|conditions| &conditions.calls),
+        "ran_on": verdict.ran_on,
+        "size": verdict.size,
+        "plan_us": verdict.plan_us,
+        "nccl_us": verdict.nccl_us,
+        "predicted_us": verdict.predicted_us,
+        "won": verdict.plan_wins(),
+        "create_time": verdict.create_time.map(|time| time.to_string()),
+    })
+}
+
+pub fn holder(holder: &v1::Holder) -> Value {
+    json!({ "plan_id": holder.plan_id, "job": holder.job })
+}
+
+fn savings(savings: Option<v1::Savings>) -> Value {
+    let v1::Savings { on_plan, on_nccl, gpu_seconds } = savings.unwrap_or_default();
+    json!({ "on_plan": on_plan, "on_nccl": on_nccl, "gpu_seconds": gpu_seconds })
+}
+
+pub fn savings_row(row: &v1::SavingsRow) -> Value {
+    let mut object = savings(row.savings);
+    object["job"] = json!(Some(&row.job).filter(|job| !job.is_empty()));
+    object["team"] = json!(Some(&row.team).filter(|team| !team.is_empty()));
+    object["first_date"] = json!(row.first_date);
+    object["last_date"] = json!(row.last_date);
+    object
+}
+
 pub fn run(run: &v1::Run) -> Value {
     let (measured, failure) = match &run.ending {
         Some(Ending::Measurement(measurement)) => {
@@ -106,6 +141,7 @@ pub fn run(run: &v1::Run) -> Value {
 pub fn job_summary(job: &v1::JobSummary) -> Value {
     json!({
         "id": job.id,
+        "team": Some(&job.team).filter(|team| !team.is_empty()),
         "state": state_name(job.state().as_str_name()),
         "ranks": job.ranks,
         "nodes": job.nodes,

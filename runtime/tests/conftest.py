@@ -20,6 +20,15 @@ sys.path += [str(ROOT / "tests"), str(ROOT / "tests/stand-in")]
 from no_skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 
+def eventually(attempt):
+    """Only a test that has failed runs out of tries."""
+    for _ in range(300):
+        if found := attempt():
+            return found
+        time.sleep(0.5)
+    pytest.fail("it has not happened")
+
+
 @dataclass
 class Outcome:
     said: str
@@ -50,6 +59,7 @@ class Jobs:
         """Takes a list of (flags, command, variables). With no flags at all, there is no library."""
         folder, processes = self.folders.mktemp("job"), []
         clean = {k: v for k, v in os.environ.items() if not k.startswith(("COLLSYNTH", "NCCL"))}
+        clean["COLLSYNTH_STAGE_DIR"] = folder  # Not that of this machine's own agent.
         clean |= {"COLLSYNTH_CACHE_DIR": self.cache, "PYTHONPATH": f"{HERE}:{ROOT}/tests/stand-in"}
         with open(folder / "said", "a") as said:
             for flags, command, variables in commands:
@@ -133,6 +143,7 @@ def service(tmp_path):
             while len(run("node list")["nodes"]) < 3:
                 assert all(agent.poll() is None for agent in agents)
                 time.sleep(0.05)
+            run.url = server.removeprefix("--server=")
             return run
 
         yield serve

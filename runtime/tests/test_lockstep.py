@@ -3,10 +3,11 @@
 import json
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sysfs
-from conftest import BUILT
+from conftest import BUILT, eventually
 
 FAULTS = {"a": {}, "b": {"down": [3]}, "c": {"slow": [1]}}
 KINDS = "allgather", "reduce-scatter", "allreduce", "alltoall"
@@ -145,3 +146,25 @@ def test_a_broken_promise_is_an_error_that_names_the_groups_and_the_call(
         f"the groups of `dp` broke the promise of --lockstep at their tied call {good_calls + 1}"
     )
     assert all(start in line and GATHER in line and words in line for line in errors)
+
+
+def test_a_ban_takes_all_groups_off_their_plan_at_one_call(run, cluster, tmp_path):
+    stop, agents = tmp_path / "stop", {node: tmp_path / node for node in FAULTS}
+    program = f"from long_jobs import *; until_stopped({str(stop)!r}, data_parallel(4), Tied)"
+
+    def calls(where):
+        return running.done() or sum(row[where] for row in cluster("job list")["savings"])
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run, program, COLLSYNTH_STAGE_DIR=agents)
+        try:
+            eventually(lambda: calls("on_plan"))
+            bound = [it for it in run.job["bindings"] if it["collective"] == "allgather"]
+            for plan in {binding["plan"]["id"] for binding in bound}:
+                cluster(f"cache ban {plan}")
+            eventually(lambda: calls("on_nccl"))
+        finally:
+            stop.touch()
+        rows = running.result().rows
+    [(tied, on_plan, on_nccl)] = {(it["in_lockstep"], it["on_plan"], it["on_nccl"]) for it in rows}
+    assert tied and on_plan > 0 and on_nccl > 0

@@ -1,13 +1,12 @@
 //! Who may make which calls, and how often.
 
-use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZeroU32;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use axum::middleware::Next;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use collsynth_proto::v1;
 use governor::{DefaultKeyedRateLimiter, Quota};
 use nix::unistd::Uid;
 use sha2::{Digest, Sha256};
@@ -16,31 +15,18 @@ use tonic::{Code, Request, Status};
 
 use crate::errors::status;
 use crate::listener::Peer;
+use crate::reloaded::Reloaded;
+use crate::tokens::{Identity, Role, TokenHash, Tokens};
 
-const SHORTEST_TOKEN: usize = 16;
-
-/// Each role may do all that those before it may.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
-    Agent,
-    Scheduler,
-    Operator,
+/// Of a caller whom a [`Gate`] has let in.
+pub fn identity_of<T>(request: &Request<T>) -> Arc<Identity> {
+    Arc::clone(request.extensions().get().expect("every service is behind the gate"))
 }
 
 impl Role {
-    const ALL: [Role; 3] = [Role::Agent, Role::Scheduler, Role::Operator];
-
-    fn name(self) -> &'static str {
-        match self {
-            Role::Agent => "agent",
-            Role::Scheduler => "scheduler",
-            Role::Operator => "operator",
-        }
-    }
-
-    /// Fails unless the caller, whom a [`Gate`] has let in, has this role or a higher one.
+    /// Fails unless the caller has this role or a higher one.
     pub fn require<T>(self, request: &Request<T>) -> Result<(), Status> {
-        if request.extensions().get().is_some_and(|role: &Role| *role >= self) {
+        if identity_of(request).role >= self {
             return Ok(());
         }
         let message = format!("this call needs a token with the role {}", self.name());
@@ -48,48 +34,22 @@ impl Role {
     }
 }
 
-/// Looking up a token's hash takes a time that says nothing about the token.
-type TokenHash = [u8; 32];
-
-#[derive(Debug, PartialEq)]
-pub struct Tokens(HashMap<TokenHash, Role>);
-
-/// It never quotes the file, any word of which may be a token.
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum TokensError {
-    #[error("line {0}: write a role (agent, scheduler or operator), a space and a token")]
-    Malformed(usize),
-    #[error("line {0}: a token needs at least {SHORTEST_TOKEN} visible ASCII characters")]
-    Weak(usize),
-    #[error("line {0}: this token is on an earlier line too")]
-    Repeated(usize),
-    #[error("there are no tokens in it")]
-    Empty,
-}
-
-impl FromStr for Tokens {
-    type Err = TokensError;
-
-    /// One `ROLE TOKEN` a line. A word that starts with `#` starts a comment.
-    fn from_str(text: &str) -> Result<Self, TokensError> {
-        let mut tokens = HashMap::new();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-            let words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
-            let (role, token) = match words.collect::<Vec<_>>()[..] {
-                [] => continue,
-                [role, token] => (role, token),
-                _ => return Err(TokensError::Malformed(number)),
-            };
-            let role = Role::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(role));
-            let role = role.ok_or(TokensError::Malformed(number))?;
-            if token.len() < SHORTEST_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-                return Err(TokensError::Weak(number));
-            }
-            if tokens.insert(Sha256::digest(token).into(), role).is_some() {
-                return Err(TokensError::Repeated(number));
-            }
+impl Identity {
+    pub fn require_node(&self, node: &str) -> Result<(), Status> {
+        if self.nodes.as_ref().is_none_or(|nodes| nodes.contains(node)) {
+            return Ok(());
         }
-        if tokens.is_empty() { Err(TokensError::Empty) } else { Ok(Self(tokens)) }
+        let message = format!("this token does not speak for the node {node:?}");
+        Err(status(Code::PermissionDenied, "NOT_YOUR_NODE", message))
+    }
+
+    pub fn require_job(&self, job: &v1::JobSummary) -> Result<(), Status> {
+        if self.role == Role::Operator || self.team == job.team {
+            return Ok(());
+        }
+        let owner = if job.team.is_empty() { "the tokens without a name" } else { &job.team };
+        let message = format!("job {} belongs to {owner}", job.id);
+        Err(status(Code::PermissionDenied, "NOT_YOUR_JOB", message))
     }
 }
 
@@ -124,25 +84,43 @@ pub async fn note_change(
 
 /// Checks a call's headers, before its message is read.
 pub struct Gate {
-    tokens: Option<Tokens>,
+    tokens: Option<Arc<Reloaded<Tokens>>>,
+    /// Everyone, where there are no tokens.
+    anyone: Arc<Identity>,
     rates: DefaultKeyedRateLimiter<Caller>,
     calls_per_second: NonZeroU32,
 }
 
 impl Gate {
-    pub fn new(tokens: Option<Tokens>, calls_per_second: NonZeroU32) -> Self {
+    pub fn new(tokens: Option<Arc<Reloaded<Tokens>>>, calls_per_second: NonZeroU32) -> Self {
         let rates = DefaultKeyedRateLimiter::keyed(Quota::per_second(calls_per_second));
-        Self { tokens, rates, calls_per_second }
+        let anyone = Identity {
+            role: Role::Operator,
+            team: String::new(),
+            nodes: None,
+            label: String::new(),
+        };
+        Self { tokens, anyone: anyone.into(), rates, calls_per_second }
     }
 
     pub fn admitting(self: Arc<Self>, least: Role) -> impl Interceptor + Clone {
         move |mut request: Request<()>| {
-            let (caller, role) = self.identify(&request)?;
+            let (caller, identity) = self.identify(&request)?;
             if self.rates.check_key(&caller).is_err() {
                 let message = format!("the limit is {} calls a second", self.calls_per_second);
                 return Err(status(Code::ResourceExhausted, "RATE_LIMITED", message));
             }
-            request.extensions_mut().insert(role);
+            if request.extensions().get::<Change>().is_some() {
+                // Every line that the call logs then says who made it.
+                let by = match &caller {
+                    Caller::Token(_) => identity.label.clone(),
+                    Caller::Peer(Peer::Local(Some(user))) => format!("user {user}"),
+                    Caller::Peer(Peer::Local(None)) => "a local user".into(),
+                    Caller::Peer(Peer::Remote(address)) => address.to_string(),
+                };
+                tracing::Span::current().record("by", by);
+            }
+            request.extensions_mut().insert(identity);
             request.extensions_mut().insert(caller);
             least.require(&request).map(|()| request)
         }
@@ -152,8 +130,8 @@ impl Gate {
         self.rates.retain_recent();
     }
 
-    fn identify(&self, request: &Request<()>) -> Result<(Caller, Role), Status> {
-        let Some(Tokens(tokens)) = &self.tokens else {
+    fn identify(&self, request: &Request<()>) -> Result<(Caller, Arc<Identity>), Status> {
+        let Some(tokens) = &self.tokens else {
             let peer = request.extensions().get().copied().unwrap_or(Peer::Local(None));
             let owners = [0, Uid::effective().as_raw()].map(|user| Peer::Local(Some(user)));
             let is_guest = matches!(peer, Peer::Local(_)) && !owners.contains(&peer);
@@ -162,7 +140,7 @@ impl Gate {
                     "this server has no tokens, so only its own user and root may change things";
                 return Err(status(Code::PermissionDenied, "ROLE_TOO_LOW", message));
             }
-            return Ok((Caller::Peer(peer), Role::Operator));
+            return Ok((Caller::Peer(peer), self.anyone.clone()));
         };
         let refuse = |reason, message| status(Code::Unauthenticated, reason, message);
         let header = request.metadata().get("authorization");
@@ -170,10 +148,10 @@ impl Gate {
             .and_then(|header| token_in(header.to_str().ok()?))
             .ok_or_else(|| refuse("TOKEN_MISSING", "this server needs a token (--token-file)"))?;
         let hash: TokenHash = Sha256::digest(token.trim()).into();
-        let role = tokens.get(&hash);
-        let role =
-            role.ok_or_else(|| refuse("TOKEN_UNKNOWN", "the server does not know this token"))?;
-        Ok((Caller::Token(hash), *role))
+        let identity = tokens.now().0.get(&hash).cloned();
+        let identity = identity
+            .ok_or_else(|| refuse("TOKEN_UNKNOWN", "the server does not know this token"))?;
+        Ok((Caller::Token(hash), identity))
     }
 }
 
@@ -187,33 +165,5 @@ fn token_in(authorization: &str) -> Option<String> {
             Some(pair.split_once(':')?.1.into())
         }
         _ => None,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_tokens_file_reads_alike_however_it_was_saved() {
-        let clean =
-            "agent 0123456789abcdef\noperator fedcba98765432#0\n".parse::<Tokens>().unwrap();
-        let saved =
-            "\u{feff}# ours\r\n\r\n Agent\t0123456789abcdef # nodes\r\nOPERATOR  fedcba98765432#0";
-        assert_eq!(saved.parse(), Ok(clean));
-    }
-
-    #[test]
-    fn a_bad_tokens_file_is_refused_by_line() {
-        for (text, error) in [
-            ("# none\n", TokensError::Empty),
-            ("\n0123456789abcdef", TokensError::Malformed(2)),
-            ("0123456789abcdef agent", TokensError::Malformed(1)),
-            ("agent 0123456789abcdef nodes", TokensError::Malformed(1)),
-            ("agent secret", TokensError::Weak(1)),
-            ("agent 0123456789abcdef\noperator 0123456789abcdef", TokensError::Repeated(2)),
-        ] {
-            assert_eq!(text.parse::<Tokens>(), Err(error), "{text}");
-        }
     }
 }

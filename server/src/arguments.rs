@@ -1,12 +1,13 @@
 //! The arguments that several calls take: names, times and pages.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use collsynth_proto::is_name;
 use tonic::Status;
 
 use crate::errors::{invalid, over_limit};
 
+const LONGEST_REASON: usize = 1000;
 const USUAL_PAGE: usize = 100;
 const LARGEST_PAGE: usize = 1000;
 
@@ -19,6 +20,21 @@ pub fn check_name(what: &str, name: &str) -> Result<(), Status> {
          starting with a letter or a digit",
         format!("{name:.140}")
     )))
+}
+
+pub fn check_reason(reason: &str) -> Result<(), Status> {
+    if reason.len() > LONGEST_REASON || reason.contains(char::is_control) {
+        return Err(invalid(format!(
+            "the reason must be one line of at most {LONGEST_REASON} bytes"
+        )));
+    }
+    Ok(())
+}
+
+/// A time that is yet to come counts as now.
+pub fn past_time(given: prost_types::Timestamp) -> Result<SystemTime, Status> {
+    let time = SystemTime::try_from(given).ok().filter(|&time| time >= SystemTime::UNIX_EPOCH);
+    Ok(time.ok_or_else(|| invalid("a time must be from 1970 on"))?.min(SystemTime::now()))
 }
 
 pub fn duration(

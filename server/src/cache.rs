@@ -8,20 +8,35 @@ use collsynth_proto::v1::cache_server::Cache;
 use collsynth_proto::{WireEnum, decode_plan, v1};
 use collsynth_store::{Author, Candidate, Error, Filter, Published, Reason, Submission, Verdict};
 use collsynth_verify::verify;
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use prost::Message;
 use tonic::{Code, Request, Response, Status};
 
 use crate::access::caller_of;
-use crate::arguments::{cut_page, number_token, page_size, token_of_number};
+use crate::arguments::{check_reason, cut_page, number_token, page_size, token_of_number};
 use crate::errors::{self, invalid, of_store};
 use crate::{Reply, Shared, messages};
-
-const LONGEST_REASON: usize = 1000;
 
 pub struct Service(pub Arc<Shared>);
 
 #[tonic::async_trait]
 impl Cache for Service {
+    type GetItemsStream = BoxStream<'static, Result<v1::GetItemsResponse, Status>>;
+
+    async fn get_items(&self, _: Request<v1::GetItemsRequest>) -> Reply<Self::GetItemsStream> {
+        let items = self.0.clone().items().await?;
+        let items = items.map_ok(|content| v1::Item { content: Some(content) });
+        Ok(Response::new(items.map_ok(|item| v1::GetItemsResponse { item: Some(item) }).boxed()))
+    }
+
+    async fn import_item(
+        &self,
+        call: Request<v1::ImportItemRequest>,
+    ) -> Reply<v1::ImportItemResponse> {
+        self.0.import(caller_of(&call), call.into_inner().item.unwrap_or_default()).await?;
+        Ok(Response::new(v1::ImportItemResponse {}))
+    }
+
     async fn list_entries(
         &self,
         call: Request<v1::ListEntriesRequest>,
@@ -75,11 +90,7 @@ impl Cache for Service {
 
     async fn ban_plan(&self, call: Request<v1::BanPlanRequest>) -> Reply<v1::BanPlanResponse> {
         let v1::BanPlanRequest { id, reason } = call.into_inner();
-        if reason.len() > LONGEST_REASON || reason.contains(char::is_control) {
-            return Err(invalid(format!(
-                "the reason must be one line of at most {LONGEST_REASON} bytes"
-            )));
-        }
+        check_reason(&reason)?;
         let id =
             self.0.store.ban(&id.parse().map_err(of_store)?, &reason).await.map_err(of_store)?;
         tracing::info!(%id, reason, "banned");

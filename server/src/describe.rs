@@ -47,6 +47,10 @@ pub fn stats(stats: &v1::GetStatsResponse) -> Table {
         ("quick stage", work(stats.quick_queued, stats.quick_running)),
         ("deep stage", work(stats.deep_queued, stats.deep_running)),
         ("predicted gap to the bound", format!("median {median}, largest {largest}")),
+        ("jobs' calls on plans", calls_on_plans(stats.savings)),
+        ("GPU time saved, measured", saved(stats.savings)),
+        ("measured against predicted", format!("median {} apart", percent(stats.model_error))),
+        ("wrong results", stats.wrong_results.to_string()),
         ("live jobs", stats.live_jobs.to_string()),
         ("nodes", format!("{} ({} silent)", stats.nodes, stats.silent_nodes)),
     ];
@@ -105,6 +109,63 @@ pub fn bans(bans: &[v1::Ban]) -> Table {
     Table { header: &["banned plan", "since", "reason"], rows: bans.iter().map(row).collect() }
 }
 
+pub fn verdicts(verdicts: &[v1::Verdict]) -> Table {
+    let row = |verdict: &v1::Verdict| {
+        vec![
+            format!("{:.12}", verdict.plan_id),
+            verdict.conditions.clone().unwrap_or_default().calls,
+            format_size(verdict.size),
+            verdict.predicted_us.map_or(NOTHING.into(), time),
+            time(verdict.plan_us),
+            time(verdict.nccl_us),
+            if verdict.plan_wins() { "won" } else { "lost" }.into(),
+            verdict.ran_on.clone(),
+        ]
+    };
+    let header =
+        &["plan", "calls", "size", "predicted", "measured", "NCCL, measured", "race", "on"];
+    Table { header, rows: verdicts.iter().map(row).collect() }
+}
+
+pub fn holders(holders: &[v1::Holder]) -> Table {
+    let row = |holder: &v1::Holder| vec![holder.job.clone(), format!("{:.12}", holder.plan_id)];
+    Table { header: &["job", "holds the plan"], rows: holders.iter().map(row).collect() }
+}
+
+pub fn savings(grouping: v1::Grouping, rows: &[v1::SavingsRow]) -> Table {
+    const HEADER: [&str; 5] =
+        ["job", "team", "dates", "calls on plans", "GPU time saved, measured"];
+    let summed_over = match grouping {
+        v1::Grouping::Team => 1,
+        v1::Grouping::Date => 2,
+        _ => 0,
+    };
+    let row = |row: &v1::SavingsRow| {
+        let dates = [&row.first_date, &row.last_date].iter().dedup().join(" to ");
+        let cells = [
+            row.job.clone(),
+            row.team.clone(),
+            dates,
+            calls_on_plans(row.savings),
+            saved(row.savings),
+        ];
+        cells[summed_over..].to_vec()
+    };
+    Table { header: &HEADER[summed_over..], rows: rows.iter().map(row).collect() }
+}
+
+fn calls_on_plans(savings: Option<v1::Savings>) -> String {
+    let v1::Savings { on_plan, on_nccl, .. } = savings.unwrap_or_default();
+    format!("{on_plan} of {}", on_plan.saturating_add(on_nccl))
+}
+
+fn saved(savings: Option<v1::Savings>) -> String {
+    match savings.unwrap_or_default().gpu_seconds {
+        seconds @ ..3600.0 => time(seconds * 1e6),
+        seconds => format!("{:.1} h", seconds / 3600.0),
+    }
+}
+
 pub fn runs(runs: &[v1::Run]) -> Table {
     let row = |run: &v1::Run| {
         let result = match &run.ending {
@@ -143,9 +204,11 @@ pub fn jobs(jobs: &[v1::JobSummary]) -> Table {
             format!("{} of {}", job.bindings - job.fallbacks, job.bindings),
             date(job.create_time),
             date(job.end_time),
+            if job.team.is_empty() { NOTHING.into() } else { job.team.clone() },
         ]
     };
-    let header = &["job", "state", "ranks", "nodes ready", "bindings with plans", "created", "end"];
+    let header =
+        &["job", "state", "ranks", "nodes ready", "bindings with plans", "created", "end", "team"];
     Table { header, rows: jobs.iter().map(row).collect() }
 }
 

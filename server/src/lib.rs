@@ -10,13 +10,16 @@ pub mod describe;
 mod dispatch;
 mod errors;
 mod fleet;
+mod items;
 mod listener;
 mod lookup;
 mod messages;
 mod metrics;
 mod planner;
+mod reloaded;
 mod requests;
 mod sources;
+mod tokens;
 mod upkeep;
 mod web;
 
@@ -41,13 +44,15 @@ use tonic::transport::Server;
 use tower::ServiceBuilder;
 use tower::limit::GlobalConcurrencyLimitLayer;
 
-use crate::access::{Gate, Role};
-pub use crate::access::{Tokens, TokensError};
+use crate::access::Gate;
 use crate::dispatch::Numberings;
 pub use crate::listener::Tls;
 use crate::lookup::HotFiles;
 use crate::metrics::Metrics;
+pub use crate::reloaded::Reloaded;
 use crate::requests::Resolver;
+use crate::tokens::Role;
+pub use crate::tokens::Tokens;
 pub use crate::web::serve_worker_probes;
 
 const PLANNER_MESSAGE_BYTES: usize = 8 << 20;
@@ -71,8 +76,8 @@ pub struct Config {
     /// How long an unused entry or a replaced plan is kept.
     pub retention: Duration,
     /// Without tokens, the server's own user and root are operators, as are callers from elsewhere.
-    pub tokens: Option<Tokens>,
-    pub tls: Option<Tls>,
+    pub tokens: Option<Arc<Reloaded<Tokens>>>,
+    pub tls: Option<Arc<Reloaded<Tls>>>,
 }
 
 /// The little that a server needs from the synthesizer, which it does not link.
@@ -98,6 +103,8 @@ struct Shared {
     engine: Engine,
     limits: Limits,
     network: ClusterNetwork,
+    tokens: Option<Arc<Reloaded<Tokens>>>,
+    tls: Option<Arc<Reloaded<Tls>>>,
     resolver: Resolver,
     numberings: Numberings,
     cores: Arc<Semaphore>,
@@ -151,6 +158,8 @@ async fn serve_until_stopped(
         engine,
         limits,
         network,
+        tokens: tokens.clone(),
+        tls: tls.clone(),
         resolver: Resolver::default(),
         numberings: Numberings::default(),
         cores: Arc::new(Semaphore::new(
@@ -195,7 +204,8 @@ async fn serve_until_stopped(
         .accept_http1(true)
         .trace_fn(|request| {
             let parent = request.headers().get("traceparent").and_then(|value| value.to_str().ok());
-            continue_trace(tracing::info_span!("call", path = request.uri().path()), parent)
+            let (path, by) = (request.uri().path(), tracing::field::Empty);
+            continue_trace(tracing::info_span!("call", path, by), parent)
         })
         .timeout(LONGEST_CALL)
         .http2_keepalive_interval(Some(KEEP_ALIVE))

@@ -5,8 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use anyhow::Context as _;
 use futures::{Stream, StreamExt, stream};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -17,6 +18,10 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 use tonic::transport::server::Connected;
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+
+use crate::reloaded::Reloaded;
 
 /// For the database, the solvers and the logs, which callers must not be able to starve.
 const RESERVED_FILES: u64 = 128;
@@ -24,13 +29,18 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
 const COMPLAINT_PAUSE: Duration = Duration::from_secs(10);
 const ERROR_PAUSE: Duration = Duration::from_millis(100);
 
-#[derive(Clone)]
-pub struct Tls(TlsAcceptor);
+pub struct Tls {
+    acceptor: TlsAcceptor,
+    /// When the server's own certificate expires.
+    pub(crate) expiry: SystemTime,
+}
 
 impl Tls {
     /// Takes a certificate chain and its key, both as PEM.
     pub fn new(certificates: &[u8], key: &[u8]) -> anyhow::Result<Self> {
-        let chain = CertificateDer::pem_slice_iter(certificates).collect::<Result<_, _>>()?;
+        let chain = CertificateDer::pem_slice_iter(certificates).collect::<Result<Vec<_>, _>>()?;
+        let own = Certificate::from_der(chain.first().context("there is no certificate")?)?;
+        let expiry = own.tbs_certificate.validity.not_after.to_system_time();
         #[expect(deprecated, reason = "it is the provider that the clients and sqlx link")]
         let ring = crypto::ring::default_provider();
         let mut config = ServerConfig::builder_with_provider(ring.into())
@@ -38,7 +48,7 @@ impl Tls {
             .with_no_client_auth()
             .with_single_cert(chain, PrivateKeyDer::from_pem_slice(key)?)?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(Self(Arc::new(config).into()))
+        Ok(Self { acceptor: Arc::new(config).into(), expiry })
     }
 }
 
@@ -62,7 +72,7 @@ pub struct Connection {
 /// Also raises this process's limit of open files as far as it may.
 pub fn connections(
     listener: TcpListener,
-    tls: Option<Tls>,
+    tls: Option<Arc<Reloaded<Tls>>>,
     finds_users: bool,
 ) -> io::Result<impl Stream<Item = io::Result<Connection>>> {
     let (_, files) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -71,7 +81,8 @@ pub fn connections(
     let door = Door { listener, room: Arc::new(Semaphore::new(most)), most, complained: None };
     let accepted = stream::unfold(door, async |mut door| Some((door.accept().await, door)));
     let greeted = accepted.map(move |(socket, room)| {
-        tokio::time::timeout(HANDSHAKE_TIME, greet(socket, room, tls.clone(), finds_users))
+        let tls = tls.as_ref().map(|tls| tls.now());
+        tokio::time::timeout(HANDSHAKE_TIME, greet(socket, room, tls, finds_users))
     });
     Ok(greeted.buffer_unordered(usize::MAX).filter_map(async |met| met.ok()?.ok().map(Ok)))
 }
@@ -108,7 +119,7 @@ impl Door {
 async fn greet(
     socket: TcpStream,
     room: OwnedSemaphorePermit,
-    tls: Option<Tls>,
+    tls: Option<Arc<Tls>>,
     finds_users: bool,
 ) -> io::Result<Connection> {
     socket.set_nodelay(true)?;
@@ -121,7 +132,7 @@ async fn greet(
         false => Peer::Remote(theirs.ip()),
     };
     let transport: Box<dyn Transport> = match tls {
-        Some(Tls(acceptor)) => Box::new(acceptor.accept(socket).await?),
+        Some(tls) => Box::new(tls.acceptor.accept(socket).await?),
         None => Box::new(socket),
     };
     Ok(Connection { transport, peer, _room: room })

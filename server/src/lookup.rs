@@ -34,6 +34,8 @@ impl Shared {
         let plans = self.store.plans_of(key).await.map_err(of_store)?;
         Ok(v1::GetEntryResponse {
             entry,
+            verdicts: self.store.latest_verdicts(Some(key)).await.map_err(of_store)?,
+            holders: self.store.holders_of(key).await.map_err(of_store)?,
             bans: self.store.bans_of(key).await.map_err(of_store)?,
             plans: plans.into_iter().map(messages::plan).collect(),
             runs: self.store.runs_of_entry(key).await.map_err(of_store)?,

@@ -78,5 +78,12 @@ pub fn stats(stats: Stats) -> v1::GetStatsResponse {
         silent_nodes: stats.silent_nodes as u64,
         median_gap: stats.median_gap,
         largest_gap: stats.largest_gap,
+        savings: Some(v1::Savings {
+            on_plan: stats.on_plan as u64,
+            on_nccl: stats.on_nccl as u64,
+            gpu_seconds: stats.gpu_seconds,
+        }),
+        wrong_results: stats.wrong_results as u64,
+        model_error: stats.model_error,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use axum::extract::{Request, State};
 use axum::middleware::Next;
@@ -77,7 +77,7 @@ pub async fn count_call(
 
 impl Metrics {
     /// `stats` is `None` while the database is down.
-    pub fn to_text(&self, stats: Option<(Stats, Fleet)>) -> String {
+    pub fn to_text(&self, stats: Option<(Stats, Fleet)>, expiry: Option<SystemTime>) -> String {
         let mut registry = Registry::with_prefix("collsynth");
         registry.register("calls", "Calls to this server", self.calls.clone());
         registry.register("call_seconds", "The time until an answer began", self.seconds.clone());
@@ -86,7 +86,12 @@ impl Metrics {
             "1 if it answers",
             ConstGauge::new(i64::from(stats.is_some())),
         );
+        if let Some(time) = expiry.and_then(|it| it.duration_since(SystemTime::UNIX_EPOCH).ok()) {
+            let time = ConstGauge::new(time.as_secs() as i64);
+            registry.register("certificate_expiry_seconds", "As a Unix time", time);
+        }
         if let Some((stats, fleet)) = stats {
+            register_reports(&mut registry, &stats);
             register_stats(&mut registry, &stats);
             register_problems(&mut registry, &fleet);
         }
@@ -107,6 +112,21 @@ fn register_problems(registry: &mut Registry, fleet: &Fleet) {
         by_part.get_or_create(&[("part", part.name().into())]).set(nodes as i64);
     }
     registry.register("node_problems", "Those with a problem in this part", by_part);
+}
+
+fn register_reports(registry: &mut Registry, stats: &Stats) {
+    for (name, help, value) in [
+        ("job_calls_on_plans", "Collectives that jobs ran on plans", stats.on_plan),
+        ("job_calls_on_nccl", "Those that they ran on NCCL", stats.on_nccl),
+        ("saved_gpu_seconds", "What the plans saved, as their races measured", stats.gpu_seconds),
+        ("wrong_results", "Checks in which a plan gave a wrong result", stats.wrong_results as f64),
+    ] {
+        registry.register(name, help, ConstCounter::new(value));
+    }
+    if let Some(error) = stats.model_error {
+        let help = "The median distance of measured from predicted times";
+        registry.register("model_error_ratio", help, ConstGauge::new(error));
+    }
 }
 
 fn register_stats(registry: &mut Registry, stats: &Stats) {

@@ -10,9 +10,10 @@ use collsynth_store::{PIECE_BYTES, Waiter};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status};
 
-use crate::access::{Role, caller_of};
+use crate::access::caller_of;
 use crate::arguments::duration;
 use crate::errors::{self, invalid, over_limit};
+use crate::tokens::Role;
 use crate::{Shared, messages};
 
 const USUAL_BUDGET: Duration = Duration::from_secs(5);

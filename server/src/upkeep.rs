@@ -2,10 +2,13 @@
 
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
+use collsynth_model::Request;
+use collsynth_proto::decode_plan;
 use collsynth_proto::v1::{cache_server, dispatch_server, planner_server};
 use collsynth_store::{Entry, Usage};
+use collsynth_target::{Pricing, target_of};
 use tokio::time::{sleep, timeout};
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
@@ -18,6 +21,14 @@ const SLOW_ANSWER: Duration = Duration::from_secs(2);
 /// Each write rewrites the row of every entry that was hit, however often it was.
 const USAGE_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(60);
+const EXPIRY_NOTICE: Duration = Duration::from_secs(14 * 24 * 3600);
+const NOTICE_PAUSE: Duration = Duration::from_secs(3600);
+
+fn predicted_us(plan_file: &[u8], size: u64) -> Option<f64> {
+    let plan = decode_plan(plan_file).ok()?;
+    let request = Request { size, ..plan.request };
+    Some(Pricing::new(&request, target_of(request.runtime)).predict(&plan.program).ok()?.time_us)
+}
 
 impl Shared {
     /// The health of the service "" is left alone: it says that the process lives.
@@ -100,7 +111,42 @@ impl Shared {
                 sleep(LONGEST_SWEEP_PAUSE).await;
             }
         };
-        tokio::join!(self.changes.listen(&self.store), tick, release, count, sweep, reprice);
+        let predict = async {
+            loop {
+                sleep(TICK).await;
+                _ = self.store.price_verdicts(predicted_us).await;
+            }
+        };
+        let (changes, credentials) = (self.changes.listen(&self.store), self.watch_credentials());
+        tokio::join!(changes, credentials, tick, release, count, sweep, reprice, predict);
+    }
+
+    /// Never returns.
+    async fn watch_credentials(&self) {
+        let mut last_notice = None;
+        loop {
+            self.tokens.iter().for_each(|tokens| tokens.look_again());
+            if let Some(tls) = &self.tls {
+                tls.look_again();
+                let expiry = tls.now().expiry;
+                let left = expiry.duration_since(SystemTime::now()).ok();
+                let notice = (expiry, left.is_some());
+                let is_due = last_notice.is_none_or(|(last, when): (_, Instant)| {
+                    last != notice || when.elapsed() > NOTICE_PAUSE
+                });
+                if is_due && left.is_none_or(|left| left < EXPIRY_NOTICE) {
+                    let date = humantime::format_rfc3339_seconds(expiry);
+                    match left {
+                        Some(_) => tracing::warn!("the certificate expires at {date}: replace it"),
+                        None => tracing::error!(
+                            "the certificate expired at {date}, so callers cannot connect: replace it"
+                        ),
+                    }
+                    last_notice = Some((notice, Instant::now()));
+                }
+            }
+            sleep(TICK).await;
+        }
     }
 
     pub fn usage(&self) -> MutexGuard<'_, Usage> {

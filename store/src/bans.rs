@@ -82,6 +82,34 @@ impl Store {
         Ok(PlanId(id))
     }
 
+    /// Counts a wrong result, and bans its plan if that is stored, or else one with its program.
+    pub async fn ban_wrong_plan(&self, plan: &v1::HeldPlan, reason: &str) -> Result<()> {
+        let find = sqlx::query_scalar(
+            "with counted as (update reported set wrong_results = wrong_results + 1)
+            select id from plans where id = decode($1, 'hex') or marks && $2 limit 1",
+        );
+        match find.bind(&plan.id).bind(&plan.marks).fetch_optional(&self.pool).await? {
+            Some(id) => self.apply_ban(PlanId(id), reason).await,
+            None => Ok(()),
+        }
+    }
+
+    /// The ids of those that are banned. All must be sound.
+    pub async fn banned_among(&self, plans: &[&v1::HeldPlan]) -> Result<Vec<String>> {
+        if plans.is_empty() {
+            return Ok(Vec::new());
+        }
+        let marked = plans.iter().flat_map(|plan| plan.marks.iter().map(|mark| (&*plan.id, *mark)));
+        let (marked, marks): (Vec<_>, Vec<_>) = marked.unzip();
+        let banned = sqlx::query_scalar(
+            "select id from unnest($1::text[]) id join bans on plan_id = decode(id, 'hex')
+            union select id from unnest($2::text[], $3::bigint[]) held (id, mark)
+                join bans on marks && array[mark]",
+        );
+        let ids = plans.iter().map(|plan| plan.id.as_str()).collect_vec();
+        Ok(banned.bind(ids).bind(marked).bind(marks).fetch_all(&self.pool).await?)
+    }
+
     /// Withdraws every plan that has a mark of this one, which is stored or banned.
     pub(crate) async fn apply_ban(&self, id: PlanId, reason: &str) -> Result<()> {
         self.mark_plans_like(id).await?;

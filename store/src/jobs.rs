@@ -16,6 +16,7 @@ use crate::{Error, Registered, Result, Store};
 /// A job whose bindings have been chosen.
 pub struct NewJob<'a> {
     pub id: &'a str,
+    pub team: &'a str,
     pub spec: &'a v1::JobSpec,
     pub bindings: Vec<v1::Binding>,
     /// The plans that the bindings use.
@@ -33,6 +34,7 @@ pub struct NewJob<'a> {
 pub struct JobFilter<'a> {
     pub only_live: bool,
     pub node: Option<&'a str>,
+    pub team: Option<&'a str>,
     /// Only jobs whose number is lower.
     pub before: Option<i64>,
 }
@@ -40,6 +42,7 @@ pub struct JobFilter<'a> {
 #[derive(sqlx::FromRow)]
 struct Summary {
     id: String,
+    team: String,
     number: i64,
     is_live: bool,
     ended: bool,
@@ -61,6 +64,7 @@ impl From<Summary> for v1::JobSummary {
         };
         Self {
             id: row.id,
+            team: row.team,
             state: state.into(),
             ranks: row.ranks as u32,
             nodes: row.nodes as u32,
@@ -76,7 +80,7 @@ impl From<Summary> for v1::JobSummary {
 macro_rules! select_summaries {
     ($rest:literal) => {
         sqlx::query_as::<_, Summary>(concat!(
-            "select id, number, ends_at > now() as is_live, ended, ranks, bindings, fallbacks,
+            "select id, team, number, ends_at > now() as is_live, ended, ranks, bindings, fallbacks,
                 created_at, ends_at, nodes, ready_nodes
             from jobs, lateral (
                 select count(*) as nodes, count(*) filter (where state = any($1)) as ready_nodes
@@ -120,13 +124,13 @@ impl Store {
 
     /// Does nothing if the id is taken, or if a plan has gone or a node has changed since the choice.
     pub async fn fix_job(&self, job: NewJob<'_>) -> Result<()> {
-        let NewJob { id, spec, bindings, plans, nodes, wirings, runs, lifetime } = job;
+        let NewJob { id, team, spec, bindings, plans, nodes, wirings, runs, lifetime } = job;
         let plans: Vec<_> = plans.into_iter().map(|plan| plan.0).collect();
         let fallbacks = bindings.iter().filter(|binding| binding.fallback.is_some()).count();
         let fixed = v1::Job { spec: Some(spec.clone()), bindings, ..v1::Job::default() };
         let insert = sqlx::query(
-            "insert into jobs (id, spec_hash, fixed, ranks, bindings, fallbacks, ends_at)
-            values ($1, $2, $3, $4, $5, $6, now() + make_interval(secs => $7))
+            "insert into jobs (id, spec_hash, fixed, ranks, bindings, fallbacks, ends_at, team)
+            values ($1, $2, $3, $4, $5, $6, now() + make_interval(secs => $7), $8)
             on conflict do nothing",
         )
         .bind(id)
@@ -135,7 +139,8 @@ impl Store {
         .bind(spec.ranks.len() as i32)
         .bind(fixed.bindings.len() as i32)
         .bind(fallbacks as i32)
-        .bind(lifetime.as_secs_f64());
+        .bind(lifetime.as_secs_f64())
+        .bind(team);
         let mut transaction = self.pool.begin().await?;
         if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
             return Ok(());
@@ -179,7 +184,7 @@ impl Store {
         })
     }
 
-    async fn job_summary(&self, id: &str) -> Result<v1::JobSummary> {
+    pub async fn job_summary(&self, id: &str) -> Result<v1::JobSummary> {
         let summary = select_summaries!("where id = $2").bind(id).fetch_optional(&self.pool);
         Ok(summary.await?.ok_or_else(|| no_job(id))?.into())
     }
@@ -193,12 +198,14 @@ impl Store {
         let jobs = select_summaries!(
             "where number < $2 and (not $3 or not released and ends_at > now())
                 and ($4::text is null or exists (select from job_nodes where job = id and node = $4))
+                and ($6::text is null or team = $6)
             order by number desc limit $5"
         )
         .bind(filter.before.unwrap_or(i64::MAX))
         .bind(filter.only_live)
         .bind(filter.node)
-        .bind(limit as i64);
+        .bind(limit as i64)
+.bind(filter.team);
         let jobs = jobs.fetch_all(&self.pool).await?;
         Ok(jobs.into_iter().map(|job| (job.number, job.into())).collect())
     }

@@ -6,6 +6,7 @@ mod bans;
 mod changes;
 mod database;
 mod entry;
+mod items;
 mod jobs;
 mod nodes;
 mod operator;
@@ -15,11 +16,13 @@ mod private;
 mod queue;
 mod reads;
 mod runs;
+mod savings;
 mod submissions;
 mod synthesis;
 mod torch;
 mod trace;
 mod upkeep;
+mod verdicts;
 
 use std::time::Duration;
 
@@ -31,6 +34,7 @@ use tokio::sync::watch;
 pub use crate::changes::{Changes, Waiter};
 pub use crate::database::Database;
 pub use crate::entry::{Entry, Filter, PlanSummary, Stage, State};
+pub use crate::items::StoredBan;
 pub use crate::jobs::{JobFilter, NewJob};
 pub use crate::nodes::{Health, NodeFilter, Registered, SILENCE};
 pub use crate::operator::Prefix;
@@ -40,10 +44,12 @@ pub use crate::private::PrivatePostgres;
 pub use crate::queue::{Lane, Queued, Slots, Task};
 use crate::reads::Reads;
 pub use crate::runs::NewRun;
+pub use crate::savings::SavingsFilter;
 pub use crate::submissions::{Submission, Verdict};
 pub use crate::synthesis::{Demand, Reason, Work};
 pub use crate::trace::continue_trace;
 pub use crate::upkeep::{Stats, Usage};
+pub use crate::verdicts::Contender;
 
 const CONNECTIONS: u32 = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -58,7 +64,7 @@ pub enum Error {
     Ambiguous(String),
     #[error("the service has no {0}")]
     NotFound(String),
-    #[error("an operator has banned this plan{}{}", if .0.is_empty() { "" } else { ": " }, .0)]
+    #[error("this plan is banned{}{}", if .0.is_empty() { "" } else { ": " }, .0)]
     Banned(String),
     #[error("the entry is pinned: unpin it first")]
     Pinned,

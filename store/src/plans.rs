@@ -75,7 +75,13 @@ impl Candidate {
 #[derive(Clone, Copy, Debug)]
 pub enum Author {
     Worker(Task),
-    Operator { pin: bool },
+    Operator {
+        pin: bool,
+    },
+    /// Its plan is kept even if it is not the best.
+    Import {
+        pin: bool,
+    },
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -95,7 +101,7 @@ impl Store {
         let Candidate { key, summary, .. } = candidate;
         let (ticket, pin) = match author {
             Author::Worker(task) => (Some(task.ticket), false),
-            Author::Operator { pin } => (None, pin),
+            Author::Operator { pin } | Author::Import { pin } => (None, pin),
         };
         let mut transaction = self.pool.begin().await?;
         sqlx::query(bans::SHARE_LOCK).execute(&mut *transaction).await?;
@@ -115,8 +121,10 @@ impl Store {
         let best = "select score from entries e join plans on id = best_id where e.key = $1";
         let best = sqlx::query_scalar::<_, Option<i64>>(best).bind(key.0);
         let best = best.fetch_optional(&mut *transaction).await?.flatten();
-        let is_better = best.is_none_or(|best| candidate.score < best);
-        if !is_better && !pin {
+        let is_import = matches!(author, Author::Import { .. });
+        // An import's own score is not trusted. It competes once it has been priced again.
+        let is_better = best.is_none_or(|best| !is_import && candidate.score < best);
+        if !is_better && !pin && !is_import {
             return Ok(Published::NotBetter);
         }
 

@@ -35,6 +35,11 @@ pub struct Stats {
     pub silent_nodes: i64,
     pub median_gap: Option<f64>,
     pub largest_gap: Option<f64>,
+    pub on_plan: f64,
+    pub on_nccl: f64,
+    pub gpu_seconds: f64,
+    pub wrong_results: i64,
+    pub model_error: Option<f64>,
 }
 
 impl Store {
@@ -68,9 +73,12 @@ impl Store {
         Ok(())
     }
 
-    /// Removes the entries, replaced plans, jobs and nodes that nobody has used for `retention`.
+    /// Removes the entries, replaced plans, jobs and nodes that nobody has used for `retention`,
+    /// and the verdicts that are as old.
     pub async fn remove_unused(&self, retention: Duration) -> Result<()> {
+        self.remove_old_savings().await?;
         for old in [
+            "delete from verdicts where extract(epoch from now() - created_at) > $1",
             "delete from jobs where released and extract(epoch from now() - ends_at) > $1",
             "delete from nodes where extract(epoch from now() - seen_at) > greatest($1, 3600)
                 and not exists (select from job_nodes where node = name and not released)",
@@ -111,7 +119,9 @@ impl Store {
 
     pub async fn stats(&self) -> Result<Stats> {
         let stats = sqlx::query_as(
-            "select * from totals,
+            "select * from totals, reported,
+                (select percentile_cont(0.5) within group (order by abs(plan_us / predicted_us - 1))
+                    as model_error from verdicts where predicted_us > 0) races,
                 (select count(*) as banned_plans from bans where was_stored) bans,
                 (select count as engine_faults from engine_faults) faults,
                 (select count(*) as live_jobs from jobs where not released and ends_at > now()) jobs,

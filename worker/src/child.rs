@@ -32,6 +32,8 @@ pub fn run_child() -> anyhow::Result<()> {
     let memory_cap = order.memory_cap.min(getrlimit(Resource::RLIMIT_DATA)?.1);
     setrlimit(Resource::RLIMIT_DATA, memory_cap, memory_cap)?;
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+    // When memory runs out, the kernel should kill a solver, and not its worker or Postgres.
+    _ = std::fs::write("/proc/self/oom_score_adj", "1000");
 
     let mut report = |finding| {
         // If the worker is gone, the lifeline ends this process.

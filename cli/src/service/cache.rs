@@ -7,6 +7,7 @@ use collsynth_proto::WireEnum;
 use collsynth_server::describe;
 use serde_json::json;
 
+use super::cache_file;
 use super::paging::{PageArguments, print_page};
 use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::inspect::{SourceArguments, Wrong};
@@ -19,7 +20,7 @@ use collsynth_proto::objects;
 pub enum Command {
     /// List the requests and their plans, newest first
     List(ListArguments),
-    /// Print a request with all its plans, their measured runs, and its bans
+    /// Print a request with all its plans, their races and runs, the jobs that hold them, and its bans
     Show(EntryArguments),
     /// Offer a program of your own, which is served if it beats the cache's plan
     Submit(Box<SubmitArguments>),
@@ -41,6 +42,10 @@ pub enum Command {
     },
     /// Stop the work on a request
     Cancel(EntryArguments),
+    /// Write all plans, pins, bans and verdicts to a file
+    Export(cache_file::Arguments),
+    /// Verify such a file's plans, and add all that it holds to the cache
+    Import(cache_file::Arguments),
 }
 
 #[derive(clap::Args)]
@@ -110,6 +115,8 @@ pub fn run(command: Command, json: bool) -> Outcome {
     block_on(async {
         match command {
             Command::Submit(_) => unreachable!("it has returned above"),
+            Command::Export(arguments) => return cache_file::export(arguments, json).await,
+            Command::Import(arguments) => return cache_file::import(arguments, json).await,
             Command::List(arguments) => list(arguments, json).await?,
             Command::Show(EntryArguments { key, server }) => {
                 show(&server.connect().await?, &key, json).await?
@@ -138,9 +145,7 @@ pub fn run(command: Command, json: bool) -> Outcome {
             Command::Ban { reason, plan: PlanArguments { id, server } } => {
                 let id = server.connect().await?.ban_plan(&id, &reason.unwrap_or_default()).await?;
                 print_done("banned", "id", &id, json);
-                eprintln!(
-                    "processes that have already loaded the plan go on using it: restart them"
-                );
+                eprintln!("running jobs leave it within 20 s, except in their captured graphs");
             }
         }
         Ok(Answer::Done)
@@ -158,22 +163,31 @@ async fn list(arguments: ListArguments, json: bool) -> Result<(), Failure> {
     };
     let page = arguments.server.connect().await?.list_entries(call).await?;
     let objects = page.entries.iter().map(objects::entry);
-    print_page("entries", objects, describe::entries(&page.entries), &page.next_page_token, json);
+    print_page(
+        [("entries", objects.collect(), describe::entries(&page.entries))],
+        &page.next_page_token,
+        json,
+    );
     Ok(())
 }
 
 async fn show(client: &Client, key: &str, json: bool) -> Result<(), Failure> {
-    let v1::GetEntryResponse { entry, plans, runs, bans } = client.entry(key).await?;
+    let v1::GetEntryResponse { entry, plans, runs, bans, verdicts, holders } =
+        client.entry(key).await?;
     if json {
         let mut object = entry.as_ref().map_or(json!({}), objects::entry);
         object["bans"] = bans.iter().map(objects::ban).collect();
         object["plans"] = plans.iter().map(objects::plan).collect();
         object["runs"] = runs.iter().map(objects::run).collect();
+        object["verdicts"] = verdicts.iter().map(objects::verdict).collect();
+        object["holders"] = holders.iter().map(objects::holder).collect();
         print_json(&object);
     } else {
         print_all_described([
             describe::entries(entry.as_slice()),
             describe::plans(&plans),
+            describe::verdicts(&verdicts),
+            describe::holders(&holders),
             describe::runs(&runs),
             describe::bans(&bans),
         ]);

@@ -114,6 +114,8 @@ async fn connect(database: &Database) -> Result<Store, Failure> {
 }
 
 fn stop_on_signal() -> Result<CancellationToken, Failure> {
+    // Once it has been listened for, it no longer ends the process. Changed files are read anyway.
+    drop(signal(SignalKind::hangup()).could_not_finish()?);
     let stop = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let (mut signals, stop) = (signal(kind).could_not_finish()?, stop.clone());

@@ -2,12 +2,12 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroU32;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use collsynth_model::{Fabric, MAX_RANKS, parse_size};
-use collsynth_server::{Engine, Limits, Tls, Tokens};
+use collsynth_server::{Engine, Limits, Reloaded, Tls, Tokens};
 use collsynth_topology::{ClusterNetwork, load_network, parse_ratio};
 use humantime::parse_duration;
 
@@ -112,7 +112,8 @@ struct NetworkArguments {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Access")]
 struct AccessArguments {
-    /// Who may call: lines of `ROLE TOKEN`, where ROLE is agent, scheduler or operator
+    /// Who may call: lines of `ROLE TOKEN [NAME]`, where ROLE is agent, scheduler or operator, and
+    /// an agent's NAME lists its nodes
     #[arg(long, env = "COLLSYNTH_TOKENS", value_name = "FILE")]
     tokens: Option<PathBuf>,
     /// The server's certificate chain, as PEM
@@ -141,12 +142,12 @@ impl ServeArguments {
             );
         }
         let tokens = tokens
-            .as_deref()
-            .map(|path| read(path)?.parse::<Tokens>().with_context(|| path.display().to_string()));
-        let tls = tls_cert.as_deref().zip(tls_key.as_deref()).map(|(certificates, key)| {
-            let unusable =
-                || format!("cannot use {} with {}", certificates.display(), key.display());
-            Tls::new(read(certificates)?.as_bytes(), read(key)?.as_bytes()).with_context(unusable)
+            .clone()
+            .map(|path| Reloaded::new(vec![path], |texts| Ok(texts[0].parse::<Tokens>()?)));
+        let tls = tls_cert.clone().zip(tls_key.clone()).map(|(certificates, key)| {
+            Reloaded::new(vec![certificates, key], |texts| {
+                Tls::new(texts[0].as_bytes(), texts[1].as_bytes())
+            })
         });
         let NetworkArguments { network, oversubscription, fabric } = &self.network;
         let (shape, oversubscription) = (load_network(network)?, oversubscription.clone());
@@ -194,10 +195,6 @@ pub fn resolve(listen: &str) -> anyhow::Result<SocketAddr> {
     first.with_context(|| {
         format!("--listen takes HOST:PORT, such as {DEFAULT_ADDRESS}, not `{listen}`")
     })
-}
-
-fn read(path: &Path) -> anyhow::Result<String> {
-    std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 pub fn usual_data_dir() -> anyhow::Result<PathBuf> {

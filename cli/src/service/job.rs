@@ -1,6 +1,6 @@
 //! `job`: what a scheduler does.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use collsynth_client::{Client, retry, v1};
 use collsynth_server::describe;
@@ -22,21 +22,48 @@ pub enum Command {
     Create(Box<CreateArguments>),
     /// Print a job's plans, and each node's state and reasons to use NCCL
     Show(JobArguments),
-    /// List the live jobs, newest first
-    List {
-        /// Also those that have ended or expired
-        #[arg(long)]
-        all: bool,
-        /// Only those with a rank on this node
-        #[arg(long)]
-        node: Option<String>,
-        #[command(flatten)]
-        page: PageArguments,
-        #[command(flatten)]
-        server: ServerArguments,
-    },
+    /// List the live jobs, newest first, and then what all jobs have saved
+    List(ListArguments),
     /// Let go of a job's plans and GPUs
     End(JobArguments),
+}
+
+#[derive(clap::Args)]
+pub struct ListArguments {
+    /// Also those that have ended or expired
+    #[arg(long)]
+    all: bool,
+    /// Only those with a rank on this node, and no savings
+    #[arg(long, conflicts_with_all = ["by", "since"])]
+    node: Option<String>,
+    /// Only this team's
+    #[arg(long, value_name = "NAME")]
+    team: Option<String>,
+    /// What the savings are summed by
+    #[arg(long, value_enum, default_value = "job")]
+    by: Grouping,
+    /// The first day of the savings: a date in UTC such as 2026-05-31, or a time ago
+    #[arg(long, value_name = "DATE|TIME", default_value = "7d", value_parser = parse_since)]
+    since: SystemTime,
+    #[command(flatten)]
+    page: PageArguments,
+    #[command(flatten)]
+    server: ServerArguments,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Grouping {
+    Job,
+    Team,
+    Date,
+}
+
+fn parse_since(text: &str) -> Result<SystemTime, &'static str> {
+    let ago = parse_duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
+    let time = ago.or_else(|| humantime::parse_rfc3339(&format!("{}T00:00:00Z", text.trim())).ok());
+    Ok(time
+        .ok_or("write a date such as 2026-05-31, or a time such as 30d")?
+        .max(SystemTime::UNIX_EPOCH))
 }
 
 #[derive(clap::Args)]
@@ -67,14 +94,7 @@ pub async fn run(command: Command, json: bool) -> Outcome {
         Command::Show(JobArguments { id, server }) => {
             print_job(&server.connect().await?.job(&id).await?, json);
         }
-        Command::List { all, node, page, server } => {
-            let (page_size, page_token) = (page.limit, page.page.unwrap_or_default());
-            let call =
-                v1::ListJobsRequest { page_size, page_token, all, node: node.unwrap_or_default() };
-            let page = server.connect().await?.list_jobs(call).await?;
-            let objects = page.jobs.iter().map(objects::job_summary);
-            print_page("jobs", objects, describe::jobs(&page.jobs), &page.next_page_token, json);
-        }
+        Command::List(arguments) => list(arguments, json).await?,
         Command::End(JobArguments { id, server }) => {
             let end = || async { server.connect().await?.end_job(&id).await };
             match retry(RESTART_TIME, end).await? {
@@ -84,6 +104,36 @@ pub async fn run(command: Command, json: bool) -> Outcome {
         }
     }
     Ok(Answer::Done)
+}
+
+async fn list(arguments: ListArguments, json: bool) -> Result<(), Failure> {
+    let ListArguments { all, node, team, by, since, page, server } = arguments;
+    let (client, team) = (server.connect().await?, team.unwrap_or_default());
+    let grouping = match by {
+        Grouping::Job => v1::Grouping::Unspecified,
+        Grouping::Team => v1::Grouping::Team,
+        Grouping::Date => v1::Grouping::Date,
+    };
+    let mut savings = Vec::new();
+    if node.is_none() && page.page.is_none() {
+        let (grouping, start_time, team) = (grouping.into(), Some(since.into()), team.clone());
+        let call = v1::ListSavingsRequest { grouping, start_time, team, job: String::new() };
+        savings = client.list_savings(call).await?;
+    }
+    let (page_size, page_token) = (page.limit, page.page.unwrap_or_default());
+    let call =
+        v1::ListJobsRequest { page_size, page_token, all, node: node.unwrap_or_default(), team };
+    let v1::ListJobsResponse { jobs, next_page_token } = client.list_jobs(call).await?;
+    let lists = [
+        ("jobs", jobs.iter().map(objects::job_summary).collect(), describe::jobs(&jobs)),
+        (
+            "savings",
+            savings.iter().map(objects::savings_row).collect(),
+            describe::savings(grouping, &savings),
+        ),
+    ];
+    print_page(lists, &next_page_token, json);
+    Ok(())
 }
 
 async fn create(arguments: CreateArguments) -> Result<v1::Job, Failure> {

@@ -1,6 +1,7 @@
 //! The commands that run or talk to the service.
 
 mod cache;
+mod cache_file;
 mod daemon;
 mod daemon_arguments;
 mod job;

@@ -62,7 +62,11 @@ pub async fn run(command: Command, json: bool) -> Outcome {
             };
             let page = server.connect().await?.list_nodes(call).await?;
             let objects = page.nodes.iter().map(objects::node);
-            print_page("nodes", objects, describe::nodes(&page.nodes), &page.next_page_token, json);
+            print_page(
+                [("nodes", objects.collect(), describe::nodes(&page.nodes))],
+                &page.next_page_token,
+                json,
+            );
             Ok(Answer::Done)
         }
         Command::Show { node, server } => {

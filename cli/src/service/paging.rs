@@ -3,7 +3,7 @@
 use collsynth_server::describe::Table;
 use serde_json::{Value, json};
 
-use crate::output::{print_described, print_json};
+use crate::output::{print_all_described, print_json};
 
 #[derive(clap::Args)]
 pub struct PageArguments {
@@ -16,20 +16,17 @@ pub struct PageArguments {
     pub page: Option<String>,
 }
 
-pub fn print_page(
-    what: &str,
-    objects: impl Iterator<Item = Value>,
-    table: Table,
-    next_page: &str,
-    json: bool,
-) {
+/// Each list has its name, its objects for JSON, and its table. The pages are those of the first.
+pub fn print_page<const N: usize>(lists: [(&str, Value, Table); N], next_page: &str, json: bool) {
     let next_page = Some(next_page).filter(|token| !token.is_empty());
     if json {
-        print_json(&json!({ what: Value::from_iter(objects), "next_page": next_page }));
-    } else if table.rows.is_empty() {
-        eprintln!("no {what}");
+        let mut object = Value::from_iter(lists.map(|(name, objects, _)| (name, objects)));
+        object["next_page"] = json!(next_page);
+        print_json(&object);
+    } else if lists.iter().all(|(.., table)| table.rows.is_empty()) {
+        eprintln!("no {}", lists[0].0);
     } else {
-        print_described(table);
+        print_all_described(lists.map(|(.., table)| table));
         next_page.inspect(|token| eprintln!("there are more: add --page {token}"));
     }
 }

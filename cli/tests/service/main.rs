@@ -15,6 +15,8 @@ mod proxy;
 mod queue;
 mod racks;
 mod recovery;
+mod reports;
 mod stale;
 mod stored;
 mod support;
+mod teams;

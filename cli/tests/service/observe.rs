@@ -1,7 +1,8 @@
 //! What an operator sees: the pages, metrics, traces and reflection.
 
 use std::collections::BTreeSet;
-use std::process::Command;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTraceServiceRequest, ExportTraceServiceResponse,
 };
 use opentelemetry_proto::tonic::trace::v1::Span;
+use prost::Message;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 use tonic_reflection::pb::v1::ServerReflectionRequest;
@@ -32,7 +34,20 @@ async fn the_pages_lead_from_the_overview_to_a_job_and_a_plans_picture() {
     postgres.execute("update job_nodes set message = '<img src=x>' where node = 'gone'").await;
     let mut browser = Browser::start();
     browser.open(&server.url);
-    assert_eq!(browser.texts("h2"), ["Totals", "Queue", "Cache", "Jobs", "Agents"]);
+    assert_eq!(
+        browser.texts("h2"),
+        [
+            "Totals",
+            "Queue",
+            "Cache",
+            "Jobs",
+            "Saved by job",
+            "Saved by team",
+            "Saved by date",
+            "Races",
+            "Agents"
+        ]
+    );
     assert_eq!(browser.texts("#agents td")[..2], ["a", "8"]);
     assert!(!browser.overflows_at(400));
     browser.click("#jobs a");
@@ -123,4 +138,39 @@ async fn one_trace_runs_from_the_request_through_the_queue_to_both_solvers() {
     names.sort_unstable();
     assert_eq!(names, ["call", "solver", "solver", "synthesis", "synthesis", "task", "task"]);
     assert_eq!(spans.iter().map(|span| &span.trace_id).collect::<BTreeSet<_>>().len(), 1);
+}
+
+#[tokio::test]
+async fn traces_go_over_http_or_nowhere_and_a_failed_export_is_logged() {
+    let postgres = Postgres::start();
+    let receiver = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", receiver.local_addr().unwrap());
+    let traced = async |disabled: &str| {
+        let mut command = collsynth(&format!("serve --database-url {}", postgres.url));
+        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint).env("NO_PROXY", "*");
+        command
+            .env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf")
+            .env("OTEL_SDK_DISABLED", disabled);
+        let server = Server::start(command.env_remove("COLLSYNTH_LOG").stderr(Stdio::piped()));
+        server.client().await.stats().await.unwrap();
+        server.process
+    };
+    traced("TRUE").await.stop().await;
+    receiver.set_nonblocking(true).unwrap();
+    assert!(receiver.accept().is_err());
+
+    let mut server = traced("false").await;
+    let mut socket = BufReader::new(eventually(async || receiver.accept().ok()).await.0);
+    let head =
+        Vec::from_iter((&mut socket).lines().map(Result::unwrap).take_while(|it| !it.is_empty()));
+    assert_eq!(head[0], "POST /v1/traces HTTP/1.1");
+    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
+    let mut body = vec![0; length.parse().unwrap()];
+    socket.read_exact(&mut body).unwrap();
+    let sent = ExportTraceServiceRequest::decode(&body[..]).unwrap();
+    assert_eq!(sent.resource_spans[0].scope_spans[0].spans[0].name, "call");
+    socket.get_mut().write_all(b"HTTP/1.1 403 Forbidden\r\ncontent-length: 0\r\n\r\n").unwrap();
+    server.signal(nix::sys::signal::Signal::SIGTERM);
+    let log = server.refusal(0);
+    assert!(log.lines().any(|line| line.contains("ERROR") && line.contains("403")), "{log}");
 }

@@ -11,7 +11,7 @@ from conftest import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
-WITH_A_SERVER = {"api", "jobs", "operating", "profiling", "programs"}
+WITH_A_SERVER = {"api", "fleet", "jobs", "operating", "profiling", "programs"}
 
 
 @pytest.mark.parametrize(

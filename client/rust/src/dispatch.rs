@@ -63,6 +63,13 @@ impl Client {
         self.reply(self.dispatch().end_job(call).await)?.job.ok_or(Error::Incomplete)
     }
 
+    pub async fn list_savings(
+        &self,
+        call: v1::ListSavingsRequest,
+    ) -> Result<Vec<v1::SavingsRow>, Error> {
+        Ok(self.reply(self.dispatch().list_savings(call).await)?.rows)
+    }
+
     pub async fn list_nodes(
         &self,
         call: v1::ListNodesRequest,
@@ -90,6 +97,30 @@ impl Client {
     #[doc(hidden)]
     pub async fn check_in(&self, call: v1::CheckInRequest) -> Result<v1::CheckInResponse, Error> {
         self.reply(self.dispatch().check_in(call).await)
+    }
+
+    /// For agents. Returns the ids of the plans that are banned.
+    #[doc(hidden)]
+    pub async fn report(&self, call: v1::ReportRequest) -> Result<Vec<String>, Error> {
+        Ok(self.reply(self.dispatch().report(call).await)?.banned)
+    }
+
+    /// For agents.
+    #[doc(hidden)]
+    pub async fn offer_plan(
+        &self,
+        call: v1::OfferPlanRequest,
+    ) -> Result<v1::OfferPlanResponse, Error> {
+        self.reply(self.dispatch().offer_plan(call).await)
+    }
+
+    /// For agents.
+    #[doc(hidden)]
+    pub async fn verdict(
+        &self,
+        call: v1::GetVerdictRequest,
+    ) -> Result<v1::GetVerdictResponse, Error> {
+        self.reply(self.dispatch().get_verdict(call).await)
     }
 
     fn dispatch(&self) -> DispatchClient<Connection> {

@@ -183,6 +183,23 @@ impl Client {
         self.reply(self.cache().submit_program(call).await)
     }
 
+    /// Every ban, and then every plan with its verdicts.
+    pub async fn items(
+        &self,
+    ) -> Result<impl Stream<Item = Result<v1::Item, Error>> + Unpin + use<>, Error> {
+        let mut cache = self.cache().max_decoding_message_size(usize::MAX);
+        let (items, url) =
+            (self.reply(cache.get_items(v1::GetItemsRequest {}).await)?, self.url.clone());
+        Ok(items.map(move |next| {
+            next.map_err(|status| Error::of(&url, status))?.item.ok_or(Error::Incomplete)
+        }))
+    }
+
+    pub async fn import_item(&self, item: v1::Item) -> Result<(), Error> {
+        self.reply(self.cache().import_item(v1::ImportItemRequest { item: Some(item) }).await)
+            .map(drop)
+    }
+
     fn planner(&self) -> PlannerClient<Connection> {
         PlannerClient::new(self.connection.clone())
     }

@@ -20,6 +20,7 @@ use crate::process::{self, lock};
 use crate::real::{CUDA_ERROR, SUCCESS, Status};
 use crate::report::{self, Tally};
 use crate::wires::Wires;
+use crate::{agent, ban};
 
 static COMMS: RwLock<FxHashMap<Handle, Arc<Comm>>> =
     RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
@@ -99,6 +100,7 @@ pub fn register(identity: Identity, meeting: Result<Meeting, String>) {
         .entry((identity.ranks, identity.device))
         .and_modify(|n| *n += 1)
         .or_default();
+    agent::start_reporting(&identity.name);
     let barred = meeting.as_ref().err().cloned();
     let team = meeting.ok().map(Team::new);
     let state = State {
@@ -165,8 +167,12 @@ impl Comm {
 
     /// Gives up after a second, since the thread that has the lock may be stuck in NCCL.
     pub fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
+        self.lock_within(Duration::from_secs(1))
+    }
+
+    pub fn lock_within(&self, patience: Duration) -> Option<MutexGuard<'_, State>> {
         let mut state = None;
-        poll_for(Duration::from_secs(1), || {
+        poll_for(patience, || {
             state = self.state.try_lock().ok();
             state.is_some()
         });
@@ -221,6 +227,7 @@ impl Comm {
             return state.bar("the communicator was ended".into());
         }
         report::keep(&self.identity, &state);
+        agent::count_calls(&self.identity, &mut state);
         self.wires.end();
         let teams = [state.team.take(), state.tie.take().map(|tie| tie.team)];
         for memory in teams.map(|team| team?.memory).into_iter().flatten() {
@@ -298,7 +305,10 @@ impl State {
         let is_open =
             |plan: &Ready| !comm.is_stopped() && if plan.is_tied { in_step } else { is_unbarred };
         let route = self.route(class);
-        let plan = route.plan.as_ref().filter(|plan| is_open(plan)).cloned();
+        let mut plan = route.plan.as_ref().filter(|plan| is_open(plan)).cloned();
+        if plan.take_if(|plan| !plan.permit.take()).is_some() {
+            route.reason = ban::REASON.into();
+        }
         route.tally.add(call.size(comm.identity.ranks), plan.is_some());
         plan
     }

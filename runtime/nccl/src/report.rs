@@ -22,6 +22,9 @@ pub struct Tally {
     on_nccl: u64,
     /// The sum of the sizes.
     bytes: u64,
+    /// The calls on the plan and on NCCL that the agent's news have counted.
+    #[serde(skip)]
+    counted: (u64, u64),
 }
 
 impl Tally {
@@ -32,6 +35,12 @@ impl Tally {
         self.max_size = self.max_size.max(size);
         self.bytes = self.bytes.saturating_add(size);
         *if on_plan { &mut self.on_plan } else { &mut self.on_nccl } += 1;
+    }
+
+    /// The calls on the plan and on NCCL since this was last asked.
+    pub fn take_uncounted(&mut self) -> (u64, u64) {
+        let (on_plan, on_nccl) = std::mem::replace(&mut self.counted, (self.on_plan, self.on_nccl));
+        (self.on_plan - on_plan, self.on_nccl - on_nccl)
     }
 }
 
@@ -176,6 +185,7 @@ pub fn write_at_exit() {
         if OWNER.get() == Some(&std::process::id()) {
             let _ = std::panic::catch_unwind(|| {
                 write();
+                crate::agent::send_last_news();
                 if process::is_on("COLLSYNTH_REPORT") {
                     print();
                 }

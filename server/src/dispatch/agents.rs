@@ -105,6 +105,14 @@ impl Shared {
                 self.store.end_run(node, id, Ok(measured)).await
             }
             Ending::Failure(why) => self.store.end_run(node, id, Err(&one_line(why))).await,
+            Ending::WrongResult(why) => {
+                let run = self.store.next_run(node).await.map_err(of_store)?;
+                if let Some(run) = run.filter(|run| run.id == id) {
+                    let plan = v1::HeldPlan { id: run.plan_id, marks: Vec::new() };
+                    self.ban_wrong_plan(&plan, &format!("on {node}: {}", one_line(why))).await?;
+                }
+                return Ok(());
+            }
             _ => return Err(invalid("this ending of a run is unknown")),
         };
         ended.map_err(of_store)
@@ -140,7 +148,10 @@ impl Shared {
         let mut changes = self.changes.of_node(&node);
         let run = NewRun { node, plan, gpus, timeout, refusal: None };
         let id = self.store.queue_run(run).await.map_err(of_store)?;
+        tracing::info!(run = id, %plan, "queued a run");
         loop {
+            // A wrong result has the plan banned, and its runs go with it.
+            self.find_plan(&plan.to_string()).await?;
             let run = self.store.run(id).await.map_err(of_store)?;
             if run.ending.is_some() {
                 return Ok(run);

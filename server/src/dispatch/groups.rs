@@ -168,10 +168,10 @@ impl<'a> Cluster<'a> {
 }
 
 /// A group's topology in its canonical numbering, in which the root is rank 0.
-struct Numbering {
-    topology: Topology,
+pub struct Numbering {
+    pub topology: Topology,
     hash: [u8; 32],
-    group_ranks: Vec<u32>,
+    pub group_ranks: Vec<u32>,
 }
 
 /// Those found lately. That takes seconds for thousands of ranks, which the next such job is spared.
@@ -195,7 +195,7 @@ impl Default for Numberings {
 }
 
 impl Numberings {
-    fn of(&self, topology: &Topology, root: Option<usize>) -> Arc<Numbering> {
+    pub fn of(&self, topology: &Topology, root: Option<usize>) -> Arc<Numbering> {
         let find = || {
             let canonical = canonical(topology, root);
             Ok::<_, std::convert::Infallible>(Arc::new(Numbering {

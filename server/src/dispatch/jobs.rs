@@ -42,6 +42,7 @@ impl Shared {
         self: &Arc<Self>,
         call: v1::CreateJobRequest,
         caller: i64,
+        team: &str,
         time_left: Option<Duration>,
     ) -> Result<v1::Job, Status> {
         let time_left = time_left.map_or(LONGEST_CALL, |left| left.min(LONGEST_CALL));
@@ -94,6 +95,7 @@ impl Shared {
             let wirings = nodes.values().collect();
             let job = NewJob {
                 id,
+                team,
                 spec: &spec,
                 bindings,
                 plans,
@@ -160,7 +162,12 @@ impl Shared {
             entry if entry.plan.is_some() => plan_of(entry),
             entry => plan_of(newer.get(&entry.key()).ok_or_else(evicted)?.clone()),
         });
-        Ok(plans.collect())
+        let mut plans = plans.collect_vec();
+        // A race that was won outranks the prediction. The job's own conditions are not known here.
+        let doubted = plans.iter().flatten().filter(|plan| plan.use_nccl).map(|plan| &*plan.id);
+        let winners = self.store.winners(&doubted.collect_vec()).await.map_err(of_store)?;
+        plans.iter_mut().flatten().for_each(|plan| plan.use_nccl &= !winners.contains(&plan.id));
+        Ok(plans)
     }
 }
 

@@ -3,6 +3,8 @@
 mod agents;
 mod groups;
 mod jobs;
+mod offers;
+mod reports;
 mod rewiring;
 mod spec;
 mod ties;
@@ -17,9 +19,10 @@ use collsynth_store::{Error, JobFilter, NodeFilter};
 use tonic::{Request, Response, Status};
 
 pub use self::groups::Numberings;
-use crate::access::{Role, caller_of};
+use crate::access::{caller_of, identity_of};
 use crate::arguments::{check_name, cut_page, number_token, page_size, token_of_number};
-use crate::errors::of_store;
+use crate::errors::{invalid, of_store};
+use crate::tokens::Role;
 use crate::{Reply, Shared};
 
 pub struct Service(pub Arc<Shared>);
@@ -32,13 +35,19 @@ impl Dispatch for Service {
     ) -> Reply<v1::CreateJobResponse> {
         Role::Scheduler.require(&call)?;
         let (caller, time_left) = (caller_of(&call), time_left(&call));
-        let job = self.0.create_job(call.into_inner(), caller, time_left).await?;
+        let identity = identity_of(&call);
+        let job = self.0.create_job(call.into_inner(), caller, &identity.team, time_left).await?;
+        job.summary.iter().try_for_each(|summary| identity.require_job(summary))?;
         Ok(Response::new(v1::CreateJobResponse { job: Some(job) }))
     }
 
     async fn get_job(&self, call: Request<v1::GetJobRequest>) -> Reply<v1::GetJobResponse> {
+        let identity = identity_of(&call);
         let v1::GetJobRequest { id, node } = call.into_inner();
         check_name("job", &id)?;
+        if identity.role == Role::Agent {
+            identity.require_node(&node)?;
+        }
         let mut job = self.0.store.job(&id).await.map_err(of_store)?;
         if !node.is_empty() {
             keep_node(&mut job, &node);
@@ -51,8 +60,12 @@ impl Dispatch for Service {
         let call = call.into_inner();
         let node = Some(call.node.as_str()).filter(|node| !node.is_empty());
         node.map(|node| check_name("node", node)).transpose()?;
+        let team = Some(call.team.as_str()).filter(|team| !team.is_empty());
         let filter =
-            JobFilter { only_live: !call.all, node, before: number_token(&call.page_token)? };
+            JobFilter { only_live: !call.all, node, team, before: number_token(&call.page_token)? };
+        if call.team.contains(char::is_control) {
+            return Err(invalid("a name has no control characters"));
+        }
         let size = page_size(call.page_size)?;
         let mut jobs = self.0.store.jobs(&filter, size + 1).await.map_err(of_store)?;
         let next_page_token = cut_page(&mut jobs, size, |&(number, _)| token_of_number(number));
@@ -64,9 +77,18 @@ impl Dispatch for Service {
         Role::Scheduler.require(&call)?;
         let id = &call.get_ref().id;
         check_name("job", id)?;
+        identity_of(&call).require_job(&self.0.store.job_summary(id).await.map_err(of_store)?)?;
         let job = self.0.store.end_job(id).await.map_err(of_store)?;
         tracing::info!(job = id, "ended");
         Ok(Response::new(v1::EndJobResponse { job: Some(job) }))
+    }
+
+    async fn list_savings(
+        &self,
+        call: Request<v1::ListSavingsRequest>,
+    ) -> Reply<v1::ListSavingsResponse> {
+        Role::Scheduler.require(&call)?;
+        Ok(Response::new(v1::ListSavingsResponse { rows: self.0.savings(call.get_ref()).await? }))
     }
 
     async fn list_nodes(
@@ -105,12 +127,34 @@ impl Dispatch for Service {
         &self,
         call: Request<v1::RegisterNodeRequest>,
     ) -> Reply<v1::RegisterNodeResponse> {
+        identity_of(&call).require_node(&call.get_ref().node)?;
         let notes = self.0.register_node(call.into_inner()).await?;
         Ok(Response::new(v1::RegisterNodeResponse { notes }))
     }
 
     async fn check_in(&self, call: Request<v1::CheckInRequest>) -> Reply<v1::CheckInResponse> {
+        identity_of(&call).require_node(&call.get_ref().node)?;
         self.0.check_in(call.into_inner()).await.map(Response::new)
+    }
+
+    async fn report(&self, call: Request<v1::ReportRequest>) -> Reply<v1::ReportResponse> {
+        identity_of(&call).require_node(&call.get_ref().node)?;
+        Ok(Response::new(v1::ReportResponse { banned: self.0.report(call.into_inner()).await? }))
+    }
+
+    async fn offer_plan(
+        &self,
+        call: Request<v1::OfferPlanRequest>,
+    ) -> Reply<v1::OfferPlanResponse> {
+        let caller = caller_of(&call);
+        self.0.offer_plan(call.into_inner(), caller).await.map(Response::new)
+    }
+
+    async fn get_verdict(
+        &self,
+        call: Request<v1::GetVerdictRequest>,
+    ) -> Reply<v1::GetVerdictResponse> {
+        self.0.verdict(call.into_inner()).await.map(Response::new)
     }
 }
 

@@ -16,7 +16,8 @@ use tonic::service::Interceptor;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Code, Status};
 
-use crate::access::{Gate, Role};
+use crate::access::Gate;
+use crate::tokens::Role;
 use crate::{Shared, metrics};
 
 /// The pages have no scripts, and load nothing.
@@ -95,7 +96,8 @@ fn refusal(status: &Status) -> Response {
 async fn scrape(shared: Server) -> impl IntoResponse {
     let stats =
         async { Some((shared.store.stats().await.ok()?, shared.fleet().await.ok()?)) }.await;
-    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], shared.metrics.to_text(stats))
+    let expiry = shared.tls.as_ref().map(|tls| tls.now().expiry);
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], shared.metrics.to_text(stats, expiry))
 }
 
 /// For a process that has no server. It is ready while its database takes writes.

@@ -5,7 +5,7 @@ use askama::Template;
 use collsynth_model::format_size;
 use collsynth_proto::{decode_plan, v1};
 use collsynth_report::ProgramPage;
-use collsynth_store::{Filter, JobFilter, NodeFilter};
+use collsynth_store::{Error, Filter, JobFilter, NodeFilter};
 use tonic::{Code, Status};
 
 use crate::arguments::{check_name, cut_page, number_token, token_of_number};
@@ -79,21 +79,47 @@ impl Shared {
         let table = |entries: Vec<_>| {
             describe::entries(&Vec::from_iter(entries.into_iter().map(messages::entry)))
         };
+        let verdicts = self.store.latest_verdicts(None).await.map_err(of_store)?;
         let sections = vec![
             Section::new("Totals", describe::stats(&stats)),
             Section::new("Queue", table(queue)).cut_short(ENTRIES, "cache list --state queued"),
             Section { more, ..Section::new("Cache", table(entries)) },
             Section::new("Jobs", describe::jobs(&jobs)).cut_short(JOBS, "job list --all"),
+            self.savings_section("Saved by job", v1::Grouping::Unspecified, "").await?,
+            self.savings_section("Saved by team", v1::Grouping::Team, "").await?,
+            self.savings_section("Saved by date", v1::Grouping::Date, "").await?,
+            Section::new("Races", describe::verdicts(&verdicts)),
             Section::new("Agents", describe::nodes(&nodes)).cut_short(NODES, "node list"),
         ];
         Ok(render("collsynth".into(), sections))
     }
 
+    /// Of the last week, or of all the time of one `job`.
+    async fn savings_section(
+        &self,
+        title: &'static str,
+        grouping: v1::Grouping,
+        job: &str,
+    ) -> Result<Section, Status> {
+        let call = v1::ListSavingsRequest {
+            grouping: grouping.into(),
+            start_time: (!job.is_empty()).then(Default::default),
+            job: job.into(),
+            team: String::new(),
+        };
+        let mut rows = self.savings(&call).await?;
+        rows.truncate(JOBS);
+        Ok(Section::new(title, describe::savings(grouping, &rows)).cut_short(JOBS, "job list"))
+    }
+
     pub async fn entry_page(&self, key: &str) -> Result<String, Status> {
-        let v1::GetEntryResponse { entry, plans, runs, bans } = self.entry_in_full(key).await?;
+        let v1::GetEntryResponse { entry, plans, runs, bans, verdicts, holders } =
+            self.entry_in_full(key).await?;
         let sections = vec![
             Section::new("Request", describe::entries(entry.as_slice())),
             Section::new("Plans", describe::plans(&plans)),
+            Section::new("Races", describe::verdicts(&verdicts)),
+            Section::new("Holders", describe::holders(&holders)),
             Section::new("Runs", describe::runs(&runs)),
             Section::new("Bans", describe::bans(&bans)),
         ];
@@ -102,9 +128,17 @@ impl Shared {
 
     pub async fn job_page(&self, id: &str) -> Result<String, Status> {
         check_name("job", id)?;
-        let job = self.store.job(id).await.map_err(of_store)?;
+        let savings = self.savings_section("Saved", v1::Grouping::Date, id).await?;
+        let job = match self.store.job(id).await {
+            // Nobody has declared it.
+            Err(Error::NotFound(_)) if !savings.rows.is_empty() => {
+                return Ok(render(format!("Job {id}"), vec![savings]));
+            }
+            job => job.map_err(of_store)?,
+        };
         let sections = vec![
             Section::new("Job", describe::jobs(job.summary.as_slice())),
+            savings,
             Section::new("Bindings", describe::bindings(&job)),
             Section::new("Gain", describe::gain(&job)),
             Section::new("Nodes", describe::staging(&job)),

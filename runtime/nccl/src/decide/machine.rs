@@ -11,8 +11,10 @@ use super::cluster::Cluster;
 use super::node::OwnNode;
 use super::session::{Session, Stop};
 use super::staged::{Staged, StagedJob};
+use crate::ban::Venue;
 use crate::call::Class;
-use crate::process;
+use crate::hub::Hub;
+use crate::{agent, process};
 
 #[derive(Serialize, Deserialize)]
 pub struct Member {
@@ -20,6 +22,9 @@ pub struct Member {
     pub node: u64,
     pub host: String,
     pub bus_id: String,
+    pub has_agent: bool,
+    /// Rank 0 alone gives these: its communicator's name, and its hub.
+    venue: Option<(String, Option<Hub>)>,
     job_rank: Option<usize>,
     most_blocks: usize,
 }
@@ -46,6 +51,7 @@ pub struct Machine {
     /// What a measured time depends on, beside the plan.
     pub hardware: String,
     pub software: String,
+    pub software_in_words: String,
 }
 
 impl Machine {
@@ -56,13 +62,16 @@ impl Machine {
     ) -> Result<Self, Stop> {
         let staged = session.confirm(StagedJob::read())?;
         check_alike(session, settings, staged.as_ref())?;
+        let identity = &session.comm.identity;
         let members = session.share(Ok::<_, String>(Member {
             process: process::identity(),
             node: session.node(),
             host: process::host(),
             bus_id: gpu.bus_id.clone(),
+            has_agent: agent::is_expected(),
+            venue: (session.rank == 0).then(|| (identity.name.clone(), identity.heritage.hub)),
             job_rank: process::number("RANK"),
-            most_blocks: (session.comm.identity.heritage.most_blocks.unwrap_or(usize::MAX))
+            most_blocks: (identity.heritage.most_blocks.unwrap_or(usize::MAX))
                 .min(settings.max_blocks)
                 .min(gpu.multiprocessors)
                 .clamp(1, Settings::MOST_BLOCKS),
@@ -73,6 +82,7 @@ impl Machine {
                 true => Cluster::of_one(&own),
                 false => Cluster::survey(session, &members, &own, settings)?,
             };
+        let (software, software_in_words) = software(gpu);
         let is_peer = |&peer: &Rank| own.joins(session.rank, peer).unwrap_or(true);
         Ok(Self {
             gpu,
@@ -87,7 +97,8 @@ impl Machine {
             domain,
             staged,
             hardware,
-            software: software(gpu),
+            software,
+            software_in_words,
         })
     }
 
@@ -110,6 +121,23 @@ impl Machine {
         let ranks = self.members.len();
         let area = if self.domain.len() == ranks { Area::for_job } else { Area::for_legs };
         area(ranks, self.most_blocks)
+    }
+
+    pub fn has_agents(&self) -> bool {
+        self.members.iter().all(|member| member.has_agent)
+    }
+
+    /// Where the ranks meet if the plan of this class is banned.
+    pub fn venue(&self, rank: Rank, class: &Class) -> Venue {
+        let (name, hub) = self.members[0].venue.clone().unwrap_or_default();
+        let is_here = |member: &&Member| member.node == self.members[rank].node;
+        Venue {
+            name: format!("{name} ban {} {class:?}", self.groups),
+            hub: hub.filter(|_| self.nodes > 1),
+            rank,
+            ranks: self.members.len(),
+            ranks_on_node: self.members.iter().filter(is_here).count(),
+        }
     }
 
     pub fn has_shared_process(&self) -> bool {
@@ -139,7 +167,8 @@ fn check_alike(
     }
 }
 
-fn software(gpu: &Gpu) -> String {
+/// In full, and in words.
+fn software(gpu: &Gpu) -> (String, String) {
     // These differ from run to run, and do not change NCCL's speed.
     const PASSING: [&str; 3] = ["NCCL_DEBUG", "NCCL_HOSTID", "NCCL_COMM_ID"];
     let tunes = |name: &str| {
@@ -151,5 +180,12 @@ fn software(gpu: &Gpu) -> String {
     let driver = Nvml::init().and_then(|nvml| nvml.sys_driver_version()).unwrap_or_default();
     // SAFETY: the driver stores one number.
     let cuda = made(|version| unsafe { gpu.driver.version(version) }).unwrap_or_default();
-    format!("{} {} {driver} {cuda} {} {tuning:?}", build_digest(), gpu.name, crate::real::version())
+    let (name, nccl) = (&gpu.name, crate::real::version());
+    let in_words = format!(
+        "{name}, driver {driver}, NCCL {}.{}.{}",
+        nccl / 10_000,
+        nccl / 100 % 100,
+        nccl % 100
+    );
+    (format!("{} {name} {driver} {cuda} {nccl} {tuning:?}", build_digest()), in_words)
 }

@@ -5,6 +5,7 @@
 
 mod budget;
 mod cluster;
+mod fleet;
 mod legs;
 mod machine;
 mod memory;
@@ -27,6 +28,7 @@ use collsynth_runtime::cuda::{Gpu, is_done};
 use rustc_hash::FxHashMap;
 
 use self::budget::Budget;
+use self::fleet::Known;
 use self::machine::Machine;
 pub use self::memory::{AbortWords, Memory};
 use self::plans::Offer;
@@ -35,6 +37,7 @@ pub use self::ready::{Launch, Ready, launch};
 use self::session::{Session, Stop};
 use self::staged::{Staged, TiedGroups};
 pub use self::tie::Tie;
+use crate::ban;
 use crate::call::{Call, Class};
 use crate::chain::{Relaxed, capture_of};
 use crate::comm::{Comm, Route, State};
@@ -347,6 +350,16 @@ fn try_offer(
         ..on_nccl("the plan was not 10% faster in the race".into())
     };
     let mut times = if settings.prefer_plans { None } else { race::recall(session, &verdicts)? };
+    match fleet::recall(session, machine, &candidate.held(), class)? {
+        Known::Banned => return Ok(Route { plan_id, ..on_nccl(ban::REASON.into()) }),
+        _ if settings.prefer_plans || times.is_some() => {}
+        Known::Slow => {
+            let reason = "an agent measured the plan as slower than NCCL is predicted to be";
+            return Ok(Route { plan_id, ..on_nccl(reason.into()) });
+        }
+        Known::Raced(elsewhere) => times = Some(elsewhere),
+        Known::Nothing => {}
+    }
     if times.is_some_and(|times| !times.plan_wins()) {
         return Ok(lost(times));
     }
@@ -355,13 +368,17 @@ fn try_offer(
     }
     let memory = Memory::set_up(memory, session, machine)?;
     let trial = race::Trial::new(call, machine);
-    let ready = ready::prepare(session, memory, candidate, class, &trial)?;
+    let ready = ready::prepare(session, memory, machine, candidate, class, &trial)?;
     let is_timed = !settings.prefer_plans && times.is_none();
     if let Some(measured) = race::run(session, memory, machine, &ready, &trial, is_timed)? {
+        if session.rank == 0 {
+            fleet::tell_of_race(machine, &candidate.id, class, measured);
+        }
         times = Some(race::remember(session, &verdicts, measured)?);
     }
     if times.is_some_and(|times| !times.plan_wins()) {
         return Ok(lost(times));
     }
+    ready.permit.watch_for_bans();
     Ok(Route { plan: Some(ready.into()), plan_id, times, ..Route::default() })
 }

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use collsynth_model::{Collective, Kind, Plan, PlanId, Program, Rank, Request};
-use collsynth_proto::{decode_plan, decode_program, encode_plan};
+use collsynth_proto::{decode_plan, decode_program, encode_plan, v1};
 use collsynth_renumber::{permuted_program, renumbered};
 use collsynth_runtime::{
     Cached, Loaded, Lowered, Operator, OwnLeg, OwnLegs, averages_in_place, build_digest, digest,
@@ -47,6 +47,8 @@ pub struct Candidate {
     /// As users know it, and as it is after renumbering and fitting.
     pub id: String,
     pub content: String,
+    /// Of a plan that was made here, if a server may have banned its program.
+    pub marks: Vec<i64>,
     stage: Stage,
     averages_floats: bool,
     averages_integers: bool,
@@ -60,6 +62,10 @@ enum Stage {
 }
 
 impl Candidate {
+    pub fn held(&self) -> v1::HeldPlan {
+        v1::HeldPlan { id: self.id.clone(), marks: self.marks.clone() }
+    }
+
     /// Why this class need not race.
     pub fn objection(&self, class: &Class, prefer_plans: bool) -> Option<String> {
         let averages =
@@ -95,6 +101,9 @@ pub fn offer(
     budget: &mut Budget,
     turn: usize,
 ) -> Result<Offer, Stop> {
+    let offered =
+        if staged.is_none() { super::fleet::offer(session, machine, class)? } else { None };
+    let staged = staged.or(offered.as_ref());
     let neighbours = machine.members.iter().positions(|it| it.node == session.node()).collect_vec();
     let plans = neighbours[turn % neighbours.len()] == session.rank;
     let mut finder = Finder { machine, class, staged, rank: session.rank, budget, plans };
@@ -171,10 +180,16 @@ impl Finder<'_> {
         let file = Cached::new("plans", &[key.as_bytes()]).get_or_make(quick);
         let file = file.map_err(trouble("there is no plan"))?;
         self.budget.read(file.len() as u64).map_err(NoPlan::Meant)?;
-        let Plan { program, predicted_us, nccl_us, .. } =
-            decode_plan(&file).map_err(trouble(REFUSED))?;
+        let plan = decode_plan(&file).map_err(trouble(REFUSED))?;
+        let marks = if self.machine.members[0].has_agent { plan.marks() } else { Vec::new() };
+        let marks = marks.into_iter().map(u64::cast_signed).collect();
+        let Plan { program, predicted_us, nccl_us, .. } = plan;
         let candidate = self.prove(program, PlanId::of(&file).to_string())?;
-        Ok(Candidate { predicted_us: nccl_us.map(|nccl_us| (predicted_us, nccl_us)), ..candidate })
+        Ok(Candidate {
+            predicted_us: nccl_us.map(|nccl_us| (predicted_us, nccl_us)),
+            marks,
+            ..candidate
+        })
     }
 
     fn staged(&mut self, staged: &StagedPlan) -> Result<Candidate, NoPlan> {
@@ -215,6 +230,7 @@ impl Finder<'_> {
         Ok(Candidate {
             id: content.clone(),
             content,
+            marks: Vec::new(),
             stage: Stage::Lowered(form),
             averages_floats: legs_average.unwrap_or_else(|| averages_in_place(&program)),
             averages_integers: legs_average.unwrap_or(true),

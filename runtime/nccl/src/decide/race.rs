@@ -5,6 +5,7 @@
 use std::error::Error;
 
 use collsynth_model::{Collective, Kind};
+use collsynth_proto::{news, v1};
 use collsynth_runtime::cuda::{Borrowed, Stream, is_done, made};
 use collsynth_runtime::tables::PACK_BYTES;
 use collsynth_runtime::{Cached, ExactData, LINE_BYTES};
@@ -17,10 +18,9 @@ use super::ready::{Launch, Ready, launch};
 use super::session::{Session, Stop};
 use crate::call::{Call, Class};
 use crate::chain::Event;
-use crate::process;
 use crate::real::SUCCESS;
+use crate::{agent, process};
 
-const WORTHWHILE_GAIN: f64 = 1.1;
 /// Larger calls are checked and timed at these sizes, at which only bandwidth matters.
 const MOST_CHECKED_BYTES: u64 = 8 << 20;
 const MOST_TIMED_BYTES: u64 = 256 << 20;
@@ -43,7 +43,7 @@ pub struct Times {
 
 impl Times {
     pub fn plan_wins(&self) -> bool {
-        self.plan_us * WORTHWHILE_GAIN <= self.nccl_us
+        news::plan_wins(self.plan_us, self.nccl_us)
     }
 }
 
@@ -183,6 +183,10 @@ impl Race<'_, '_> {
         let mut is_right = result(Runner::Plan, call)? == expected;
         if runs_in_place {
             is_right &= result(Runner::Plan, in_place)? == expected;
+        }
+        if !is_right {
+            let wrong_plans = vec![self.plan.permit.plan.clone()];
+            agent::note(v1::JobNews { wrong_plans, ..Default::default() });
         }
         self.session.confirm(if is_right {
             Ok(())

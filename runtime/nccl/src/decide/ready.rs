@@ -6,10 +6,12 @@ use collsynth_runtime::cuda::{Grid, KernelKind, Kernels, MOST_THREADS};
 use collsynth_runtime::tables::{self, Sweep};
 use collsynth_runtime::{Error, Loaded, OwnLegs, Work};
 
+use super::machine::Machine;
 use super::memory::Memory;
 use super::plans::{Candidate, Form};
 use super::race::Trial;
 use super::session::{Session, Stop};
+use crate::ban::Permit;
 use crate::call::{Call, Class};
 use crate::comm::Comm;
 
@@ -22,6 +24,7 @@ pub struct Ready {
     pub class: Class,
     /// Whether it is for groups in lockstep.
     pub is_tied: bool,
+    pub permit: Arc<Permit>,
     loaded: Arc<Form<Loaded>>,
     /// For Simple and for LL. A size at which LL would need too many messages runs as Simple.
     kernels: [Option<Kernels>; 2],
@@ -30,13 +33,15 @@ pub struct Ready {
 pub fn prepare(
     session: &mut Session,
     memory: &mut Memory,
+    machine: &Machine,
     candidate: &mut Candidate,
     class: &Class,
     trial: &Trial,
 ) -> Result<Ready, Stop> {
     let loaded = session.confirm(candidate.load(memory)).map_err(Stop::of_class_only)?;
+    let permit = Permit::new(candidate.held(), machine.venue(session.rank, class));
     let mut ready =
-        Ready { class: *class, is_tied: session.groups > 1, loaded, kernels: [None; 2] };
+        Ready { class: *class, is_tied: session.groups > 1, permit, loaded, kernels: [None; 2] };
     let (gpu, launches) = (memory.gpu, ready.extremes(memory, trial, session.comm.identity.ranks));
     let load = move || {
         let (mut kernels, _relaxed) = ([None; 2], crate::chain::Relaxed::new(gpu));

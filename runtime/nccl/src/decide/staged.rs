@@ -90,21 +90,33 @@ impl TiedGroups {
 
 pub struct StagedPlan {
     pub name: String,
-    path: PathBuf,
+    pub source: Source,
     /// The server's.
     pub id: Option<String>,
     /// For each of the plan's ranks, that of the communicator.
     pub new_rank: Vec<Rank>,
 }
 
+pub enum Source {
+    Folder(PathBuf),
+    /// The file, as the node's agent has fetched it.
+    Server(Vec<u8>),
+}
+
 impl StagedPlan {
     pub fn bytes(&self) -> u64 {
-        fs::metadata(&self.path).map_or(0, |file| file.len())
+        match &self.source {
+            Source::Folder(path) => fs::metadata(path).map_or(0, |file| file.len()),
+            Source::Server(file) => file.len() as u64,
+        }
     }
 
     pub fn read(&self) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
         let id: PlanId = self.name.strip_suffix(".plan").unwrap_or_default().parse()?;
-        let file = fs::read(&self.path)?;
+        let file = match &self.source {
+            Source::Folder(path) => fs::read(path)?,
+            Source::Server(file) => file.clone(),
+        };
         if PlanId::of(&file) != id {
             return Err("it has changed since it was staged".into());
         }
@@ -158,9 +170,9 @@ impl StagedJob {
                 binding.fallback.as_ref().map_or("it has no plan", |fallback| &fallback.message);
             return Some(Staged::Nccl(format!("the staged job says so: {why}")));
         };
-        let (path, id, new_rank) =
-            (self.folder.join(name), binding.plan_id.clone(), new_rank.clone());
-        let plan = StagedPlan { name: name.clone(), path, id, new_rank };
+        let (source, id, new_rank) =
+            (Source::Folder(self.folder.join(name)), binding.plan_id.clone(), new_rank.clone());
+        let plan = StagedPlan { name: name.clone(), source, id, new_rank };
         let Some(numbers) = binding.tied_groups.clone() else { return Some(Staged::Plan(plan)) };
         let can_be_tied = numbers.len() > 1
             && numbers.contains(&group.number)

@@ -1,6 +1,7 @@
 //! `collsynth-agent serve`: says what this node has, learns what it should have, and closes the gap.
 
 mod folder;
+mod relay;
 mod runner;
 mod wiring;
 
@@ -15,6 +16,7 @@ use collsynth_client::v1::run_report::Ending;
 use collsynth_client::{Client, Code, ConnectOptions, DEFAULT_ADDRESS, Error, v1};
 use collsynth_model::parse_size;
 use collsynth_proto::is_name;
+use collsynth_proto::news::{FOLDER_VARIABLE, USUAL_FOLDER};
 use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{AbortHandle, JoinSet};
@@ -23,6 +25,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::{DeviceName, Failure};
 use folder::Folder;
+use relay::Relay;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -40,8 +43,8 @@ pub struct Arguments {
     /// What the scheduler calls this node [default: its host name, up to the first dot]
     #[arg(long, env = "COLLSYNTH_NODE", value_name = "NAME")]
     node: Option<String>,
-    /// Each job gets a folder in here
-    #[arg(long, env = "COLLSYNTH_STAGE_DIR", value_name = "DIR", default_value = "/run/collsynth")]
+    /// Each job gets a folder in here, and finds the agent's socket here
+    #[arg(long, env = FOLDER_VARIABLE, value_name = "DIR", default_value = USUAL_FOLDER)]
     stage_dir: PathBuf,
     /// The most that all staged files may take. A job past it is not staged
     #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = parse_size)]
@@ -71,6 +74,7 @@ struct Agent {
     name: String,
     device: DeviceName,
     folder: Arc<Folder>,
+    relay: Arc<Relay>,
     /// Each with its version.
     jobs: BTreeMap<String, (String, Staging)>,
     run: Option<(v1::RunReport, AbortHandle)>,
@@ -92,8 +96,19 @@ pub fn run(arguments: Arguments, device: DeviceName, json: bool) -> Result<(), F
     start_logging(json).map_err(Failure::BadInput)?;
     let name = folder.agent_name().map_err(|error| Failure::CouldNotFinish(error.into()))?;
     let (folder, jobs, tasks) = (Arc::new(folder), BTreeMap::new(), JoinSet::new());
-    let agent =
-        Agent { arguments, node, name, device, folder, jobs, run: None, tasks, pause: FIRST_PAUSE };
+    let relay = Arc::default();
+    let agent = Agent {
+        arguments,
+        node,
+        name,
+        device,
+        folder,
+        relay,
+        jobs,
+        run: None,
+        tasks,
+        pause: FIRST_PAUSE,
+    };
     let runtime =
         tokio::runtime::Runtime::new().map_err(|error| Failure::CouldNotFinish(error.into()))?;
     runtime.block_on(async {
@@ -109,8 +124,14 @@ pub fn run(arguments: Arguments, device: DeviceName, json: bool) -> Result<(), F
 impl Agent {
     /// Ends only if trying again is no use. Staged files stay, since jobs outlive an outage.
     async fn serve(mut self) -> Failure {
+        match relay::bind(&self.arguments.stage_dir) {
+            Ok(listener) => _ = tokio::spawn(self.relay.clone().listen(listener)),
+            Err(error) => tracing::error!(%error, "cannot make the socket, so jobs cannot report"),
+        }
+        tokio::spawn(self.relay.clone().report(self.node.clone()));
         loop {
             let Err(error) = self.stay_connected().await else { continue };
+            self.relay.use_client(None);
             match error.downcast_ref::<Error>() {
                 Some(Error::Options(_)) => return Failure::BadInput(error),
                 // A restart mends this once the other agent is gone.
@@ -134,6 +155,7 @@ impl Agent {
         let (agent, host) = (self.name.clone(), whole_host_name()?);
         let call =
             v1::RegisterNodeRequest { node, topology: Some(topology.clone()), device, agent, host };
+        self.relay.use_client(Some(client.clone()));
         let notes = timeout(CALL_TIME, client.register_node(call))
             .await
             .context("the server is silent")??;

@@ -22,6 +22,12 @@ const GRAPH_US: f64 = 10_000.0;
 const MOST_LAUNCHES_IN_A_GRAPH: u32 = 200;
 const GRAPH_REPLAYS: u32 = 5;
 
+const STATUS_OF_WRONG: i32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongResult(String);
+
 #[derive(Deserialize)]
 struct Printed {
     device: String,
@@ -38,6 +44,7 @@ pub async fn run(client: &Client, run: &v1::Run, device: DeviceName) -> Ending {
     let limit = run.timeout.and_then(|limit| Duration::try_from(limit).ok()).unwrap_or_default();
     match tokio::time::timeout(limit, measure(client, run, device)).await {
         Ok(Ok(measurement)) => Ending::Measurement(measurement),
+        Ok(Err(error)) if error.is::<WrongResult>() => Ending::WrongResult(error.to_string()),
         Ok(Err(error)) => Ending::Failure(format!("{error:#}")),
         Err(_) => Ending::Failure(format!("it did not end within {limit:?}, and was stopped")),
     }
@@ -76,11 +83,9 @@ async fn measure(
     let output = command.stdin(Stdio::null()).kill_on_drop(true).output().await?;
     if !output.status.success() {
         let said = String::from_utf8_lossy(&output.stderr);
-        bail!(
-            "{} ({})",
-            said.lines().last().unwrap_or_default().trim_start_matches("error: "),
-            output.status
-        );
+        let why = said.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        ensure!(output.status.code() != Some(STATUS_OF_WRONG), WrongResult(why.into()));
+        bail!("{why} ({})", output.status);
     }
     let Printed { device, rows } = serde_json::from_slice(&output.stdout)?;
     let &Row { size, time_us } = rows.first().context("the run has printed no time")?;
