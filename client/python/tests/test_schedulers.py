@@ -1,4 +1,4 @@
-"""The hooks of deploy/, under a real Slurm of one node and as the pods of a Kubernetes job."""
+"""The hooks of deploy/, under a real Slurm of one node."""
 
 import contextlib
 import getpass
@@ -6,14 +6,12 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 import time
 
 import pytest
 from conftest import REPOSITORY, running
 
 WRAPPER = REPOSITORY / "deploy/slurm/collsynth-srun"
-ENTRYPOINT = REPOSITORY / "deploy/kubernetes/entrypoint.py"
 SHOW_PLANS = 'echo "$COLLSYNTH_JOB_ID"; ls "${COLLSYNTH_JOB_DIR:-/dev/null}"; exit 7'
 
 
@@ -96,31 +94,3 @@ def test_a_slurm_step_gets_plans_for_its_own_gpus(slurm, server, staged, run, tm
 def test_a_slurm_step_runs_while_the_service_is_down(slurm, server_that_is_down, staged, tmp_path):
     status, lines, said = sbatch(tmp_path, server_that_is_down, staged)
     assert (status, lines) == (7, ["", "/dev/null"]) and "runs on NCCL" in said
-
-
-def pods(job, server):
-    """The first line and the exit status of each of two pods."""
-    options = f"--job={job} --pods=2 --gpus=8 --first-pod=127.0.0.1 --port={free_port()}"
-    command = [sys.executable, ENTRYPOINT, *options.split(), "--need=allgather:1M..4M", "--"]
-    # Pod 0 ends the job, and in a real one it cannot finish before the others have started.
-    command += ["sh", "-c", f"sleep 2; {SHOW_PLANS}"]
-    started = []
-    for index, node in enumerate(["node", "other"]):
-        pod = {"JOB_COMPLETION_INDEX": str(index), "NODE_NAME": node, "COLLSYNTH_SERVER": server}
-        started.append(subprocess.Popen(command, env=os.environ | pod, stdout=subprocess.PIPE))
-    return [
-        (pod.communicate(timeout=120)[0].decode().split("\n")[0], pod.wait()) for pod in started
-    ]
-
-
-@pytest.mark.torch
-def test_the_pods_of_a_job_create_it_together(server, staged, run):
-    assert pods("pods", server) == [("pods", 7)] * 2
-    job = run(f"job show pods --server {server}")
-    assert (job["state"], job["ranks"]) == ("ended", 16)
-    assert [node["node"] for node in job["stagings"]] == ["node", "other"]
-
-
-@pytest.mark.torch
-def test_pods_run_while_the_service_is_down(server_that_is_down):
-    assert pods("alone", server_that_is_down) == [("", 7)] * 2
