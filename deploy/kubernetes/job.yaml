@@ -1,4 +1,5 @@
-# Training on two whole nodes. The image has PyTorch, the collsynth wheel, entrypoint.py and train.py.
+# Training on two whole nodes, with a job on the server.
+# The image has PyTorch, the collsynth wheel, entrypoint.py and train.py.
 apiVersion: v1
 kind: Service
 metadata:
@@ -18,6 +19,8 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 0
+  # So that the pods of a resumed Job cannot meet those that are still ending.
+  podReplacementPolicy: Failed
   template:
     spec:
       subdomain: train
@@ -27,7 +30,6 @@ spec:
           image: your-training-image
           command: [python, entrypoint.py]
           args:
-            - --job=$(JOB_UID)
             - --pods=2
             - --gpus=8
             - --first-pod=train-0.train
@@ -42,7 +44,7 @@ spec:
             - collsynth.torch
             - train.py
           env:
-            - name: JOB_UID
+            - name: COLLSYNTH_JOB_ID
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
@@ -63,8 +65,21 @@ spec:
             - name: collsynth
               mountPath: /collsynth
               readOnly: true
+            - name: agent
+              mountPath: /run/collsynth
+              readOnly: true
+            - name: shm
+              mountPath: /dev/shm
       volumes:
         # A scheduler's token, and the certificate that the server's is signed with.
         - name: collsynth
           secret:
             secretName: collsynth-scheduler
+        - name: agent
+          hostPath:
+            path: /run/collsynth
+            type: DirectoryOrCreate
+        # A container's own 64 MiB are too little for NCCL.
+        - name: shm
+          emptyDir:
+            medium: Memory
