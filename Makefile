@@ -48,11 +48,13 @@ lint: test-tools
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy --strict client/python/collsynth bench examples/nccl_job.py
 
-lint-deploy:
+lint-deploy: venv
 	buf lint proto
 	cargo deny --locked check licenses
 	helm lint --strict deploy/helm
-	helm template trial deploy/helm --set worker.maxReplicas=8 >/dev/null
+	@echo "Installing pytest and PyYAML into .venv"
+	@$(PIP_INSTALL) pytest pyyaml
+	$(VENV)/bin/pytest deploy/tests
 	POSTGRES_PASSWORD=unused docker-compose -f deploy/compose.yaml config --quiet
 	shellcheck deploy/slurm/* scripts/build-packages scripts/demo scripts/install-packages scripts/stand-in
 

@@ -11,8 +11,10 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+      annotations: {{ toJson .Values.agent.podAnnotations }}
     spec:
       {{- include "collsynth.pod" . | nindent 6 }}
+      hostPID: {{ toJson .Values.agent.hostPID }}
       {{- with .Values.agent.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
@@ -38,12 +40,14 @@ spec:
                 fieldRef: {fieldPath: spec.nodeName}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+            {{- include "collsynth.items" .Values.agent.env | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: stage, mountPath: /stage}
             - {name: secrets, mountPath: /secrets, readOnly: true}
+            {{- include "collsynth.items" .Values.agent.volumeMounts | nindent 12 }}
       volumes:
         - name: stage
           hostPath: {path: {{ .Values.agent.stageDir | quote }}, type: DirectoryOrCreate}
@@ -57,4 +61,5 @@ spec:
               - secret:
                   name: {{ .Values.secrets.tls | quote }}
                   items: [{key: ca.crt, path: ca.crt}]
+        {{- include "collsynth.items" .Values.agent.volumes | nindent 8 }}
 {{- end }}

@@ -11,11 +11,13 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+      annotations: {{ toJson .Values.server.podAnnotations }}
     spec:
       {{- include "collsynth.pod" . | nindent 6 }}
       containers:
         - name: server
           {{- include "collsynth.service" . | nindent 10 }}
+            {{- include "collsynth.items" .Values.server.env | nindent 12 }}
           args:
             - serve
             - --json
@@ -38,20 +40,27 @@ spec:
             httpGet: {path: /healthz, port: api, scheme: HTTPS}
           readinessProbe:
             httpGet: {path: /readyz, port: api, scheme: HTTPS}
+          lifecycle:
+            # Calls still come until every node has heard that this pod is leaving.
+            preStop:
+              exec: {command: [sleep, "5"]}
           volumeMounts:
             - {name: tokens, mountPath: /secrets/tokens, readOnly: true}
             - {name: tls, mountPath: /secrets/tls, readOnly: true}
+            {{- include "collsynth.items" .Values.server.volumeMounts | nindent 12 }}
       volumes:
         - name: tokens
           secret: {secretName: {{ .Values.secrets.tokens | quote }}}
         - name: tls
           secret: {secretName: {{ .Values.secrets.tls | quote }}}
+        {{- include "collsynth.items" .Values.server.volumes | nindent 8 }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ .Release.Name }}
   labels: {{- $labels | nindent 4 }}
+  annotations: {{ toJson .Values.server.serviceAnnotations }}
 spec:
   selector: {{- $labels | nindent 4 }}
   ports:

@@ -14,11 +14,13 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+      annotations: {{ toJson .Values.worker.podAnnotations }}
     spec:
       {{- include "collsynth.pod" . | nindent 6 }}
       containers:
         - name: worker
           {{- include "collsynth.service" . | nindent 10 }}
+            {{- include "collsynth.items" .Values.worker.env | nindent 12 }}
           args:
             - worker
             - --json
@@ -37,6 +39,8 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: probes}
           resources: {{ toJson .Values.worker.resources }}
+          volumeMounts: {{ toJson .Values.worker.volumeMounts }}
+      volumes: {{ toJson .Values.worker.volumes }}
 {{- if $scales }}
 ---
 apiVersion: autoscaling/v2
