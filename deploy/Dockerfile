@@ -18,8 +18,9 @@ EXPOSE 7470
 ENTRYPOINT ["collsynth"]
 CMD ["serve", "--listen", "0.0.0.0:7470"]
 
-# This base has NVRTC. The container runtime adds the driver and NVML.
-FROM nvidia/cuda:12.6.3-runtime-ubuntu24.04 AS agent
+# This base has the one NVRTC that compiles for all GPUs from Volta to B300: 13 has dropped Volta.
+# The container runtime adds the driver and NVML.
+FROM nvidia/cuda:12.9.1-runtime-ubuntu24.04 AS agent
 RUN --mount=from=packages,source=/source/target/packages,target=/packages \
     apt-get update && \
     apt-get install -y --no-install-recommends ca-certificates /packages/collsynth-agent_*.deb && \
