@@ -16,6 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_client(has_grpc)
         .build_server(has_grpc)
         .bytes(".collsynth.v1.FetchPlanResponse.data")
+        .boxed(".collsynth.v1.LocalQuestion.about.offer")
         .enum_attribute(".", "#[non_exhaustive]")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

@@ -20,6 +20,8 @@ const SIGNAL_POLL: Duration = Duration::from_millis(100);
 
 /// A collective, its root, the least and the most size.
 type Need = (String, u32, u64, u64);
+/// Its name, its groups, its needs, and whether they are in lockstep.
+type GroupSet = (String, Vec<Vec<u32>>, Vec<Need>, bool);
 
 #[pyclass(frozen)]
 pub struct Connection {
@@ -53,7 +55,7 @@ struct Question {
 #[pyo3(from_item_all)]
 struct JobSpec {
     ranks: Vec<(String, u32)>,
-    sets: Vec<(String, Vec<Vec<u32>>, Vec<Need>, bool)>,
+    sets: Vec<GroupSet>,
     runtime: String,
     prefer_plans: bool,
     lifetime: Option<f64>,

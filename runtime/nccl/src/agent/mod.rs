@@ -42,7 +42,7 @@ pub fn is_expected() -> bool {
 pub fn offer(call: v1::OfferPlanRequest) -> Option<v1::OfferPlanResponse> {
     static IS_SLOW: AtomicBool = AtomicBool::new(false);
     let call = v1::OfferPlanRequest { wait: !IS_SLOW.load(Relaxed), ..call };
-    let offer = ask(About::Offer(call), PLAN_PATIENCE)?.offer?;
+    let offer = ask(About::Offer(call.into()), PLAN_PATIENCE)?.offer?;
     let is_empty = offer == v1::OfferPlanResponse::default();
     IS_SLOW.fetch_or(is_empty, Relaxed);
     (!is_empty).then_some(offer)

@@ -81,7 +81,7 @@ impl Relay {
         let mut answer = v1::LocalAnswer::default();
         match v1::LocalQuestion::decode(&question[..])?.about {
             Some(About::News(news)) => answer.banned = self.take(news, user).await?,
-            Some(About::Offer(call)) => answer.offer = Some(client()?.offer_plan(call).await?),
+            Some(About::Offer(call)) => answer.offer = Some(client()?.offer_plan(*call).await?),
             Some(About::Verdict(call)) => answer.verdict = Some(client()?.verdict(call).await?),
             Some(About::File(id)) => answer.file = Some(client()?.fetch_plan(&id).await?),
             _ => {}

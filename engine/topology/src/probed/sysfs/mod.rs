@@ -99,6 +99,7 @@ impl Sysfs {
         let functions = devices.iter().filter_map(|name| self.function(name, &choice));
         let functions = functions.sorted_by(|a, b| a.place.path.last().cmp(&b.place.path.last()));
         // The ports of one card share its slot, and NCCL joins them.
+        #[expect(clippy::result_large_err, reason = "this is how `coalesce` keeps two apart")]
         let cards = functions.coalesce(|first, next| {
             if (first.place.card(), first.fabric) != (next.place.card(), next.fabric) {
                 return Err((first, next));
