@@ -1,8 +1,12 @@
 -- The name of the token that created it.
 alter table jobs add team text not null default '';
 
--- The id of its agent's last report.
-alter table nodes add last_report bigint not null default 0;
+alter table nodes
+    -- The id of its agent's last report.
+    add last_report bigint not null default 0,
+    -- How many wrong results it has had on the day of its last.
+    add wrong_results integer not null default 0,
+    add wrong_on date;
 
 -- The latest race of a plan under each set of conditions.
 create table verdicts (
@@ -42,6 +46,10 @@ create table holdings (
     seen_at timestamptz not null,
     primary key (node, job)
 ) with (fillfactor = 50);
+
+create view held_plans as
+    select job, plan_id from job_plans
+    union all select job, unnest(plan_ids) from holdings where seen_at > now() - interval '1 minute';
 
 -- Over the life of the database. The counts are floats, so that no sum can overflow.
 create table reported (

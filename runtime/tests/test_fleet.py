@@ -54,6 +54,8 @@ def ban_while_it_runs(fleet, start, name, stop):
         try:
             [plan] = eventually(held)
             assert savings(fleet, name)["on_nccl"] == 0
+            with pytest.raises(subprocess.CalledProcessError):
+                fleet(f"cache evict {plan}")
             fleet(f"cache ban {plan}")
             eventually(lambda: running.done() or savings(fleet, name)["on_nccl"])
         finally:
@@ -121,7 +123,7 @@ def test_a_plan_that_was_wrong_is_banned(undeclared, fleet):
     eventually(lambda: fleet("cache stats")["banned_plans"])
     [entry] = fleet("cache list")["entries"]
     ban = fleet(f"cache show {entry['key']}")["bans"][-1]
-    assert ban["reason"] == f"it gave a wrong result in job slurm-1 of {getpass.getuser()} on a"
+    assert ban["reason"] == f"it gave a wrong result on a (in job slurm-1 of {getpass.getuser()})"
     assert fleet("cache stats")["wrong_results"] == 1
     later = undeclared(2, flags="-t dgx1 --prefer-plans")
     assert ban["plan_id"] not in {row["plan_id"] for row in later.rows}
@@ -134,6 +136,19 @@ def test_a_job_in_another_numbering_gets_the_plan_that_is_pinned(undeclared, fle
     fleet(f"cache pin {entry['plan']['id']}")
     outcome = undeclared(2, program, 5, flags, CUDA_VISIBLE_DEVICES="7,1,3,0,2")
     assert {(row["plan_id"], row["on_plan"]) for row in outcome.rows} == {(entry["plan"]["id"], 1)}
+
+
+def test_a_job_that_allows_few_blocks_still_runs_on_a_plan(undeclared):
+    outcome = undeclared(1, "sums(counts=[300_000])", flags="-t dgx1 --prefer-plans --max-blocks 2")
+    assert (outcome.count("on_plan"), outcome.warnings) == (8, [])
+
+
+def test_one_types_loss_does_not_decide_for_another(undeclared, fleet):
+    plan = undeclared(1, STAND_IN_KERNEL_DELAY_US=SLOW).rows[0]["plan_id"]
+    eventually(lambda: fleet(f"cache show {plan}")["verdicts"])
+    program = "comm = world(); [Collective(comm, code=code).issue().check() for code in 'if']"
+    rows = undeclared(2, program, STAND_IN_NCCL_DELAY_US=SLOW).rows
+    assert {(row["type"], row["on_plan"]) for row in rows} == {("int32", 0), ("float32", 1)}
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["gone", "stuck"])

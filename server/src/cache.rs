@@ -97,6 +97,16 @@ impl Cache for Service {
         Ok(Response::new(v1::BanPlanResponse { id: id.to_string() }))
     }
 
+    async fn unban_plan(
+        &self,
+        call: Request<v1::UnbanPlanRequest>,
+    ) -> Reply<v1::UnbanPlanResponse> {
+        let prefix = call.get_ref().id.parse().map_err(of_store)?;
+        let id = self.0.store.unban(&prefix).await.map_err(of_store)?;
+        tracing::info!(%id, "unbanned");
+        Ok(Response::new(v1::UnbanPlanResponse { id: id.to_string() }))
+    }
+
     async fn cancel_synthesis(
         &self,
         call: Request<v1::CancelSynthesisRequest>,

@@ -17,6 +17,9 @@ pub(crate) const SHARE_LOCK: &str =
     "select pg_advisory_xact_lock_shared(hashtext('collsynth bans'))";
 const TAKE_LOCK: &str = "select pg_advisory_xact_lock(hashtext('collsynth bans'))";
 
+/// Past this many wrong results in a day, the node is the likelier culprit.
+const DAILY_BANS_OF_A_NODE: i32 = 3;
+
 pub(crate) fn marks(plan: &Plan) -> Vec<i64> {
     plan.marks().into_iter().map(u64::cast_signed).collect()
 }
@@ -83,15 +86,48 @@ impl Store {
     }
 
     /// Counts a wrong result, and bans its plan if that is stored, or else one with its program.
-    pub async fn ban_wrong_plan(&self, plan: &v1::HeldPlan, reason: &str) -> Result<()> {
+    /// Returns whether it has.
+    pub async fn ban_wrong_plan(
+        &self,
+        node: &str,
+        plan: &v1::HeldPlan,
+        reason: &str,
+    ) -> Result<bool> {
         let find = sqlx::query_scalar(
-            "with counted as (update reported set wrong_results = wrong_results + 1)
-            select id from plans where id = decode($1, 'hex') or marks && $2 limit 1",
+            "with counted as (
+                update reported set wrong_results = wrong_results + 1
+            ), node as (
+                update nodes set wrong_on = current_date,
+                    wrong_results = case when wrong_on = current_date then wrong_results + 1 else 1 end
+                where name = $1 returning wrong_results
+            )
+            select id from plans, node
+            where (id = decode($2, 'hex') or marks && $3) and wrong_results <= $4 limit 1",
         );
-        match find.bind(&plan.id).bind(&plan.marks).fetch_optional(&self.pool).await? {
-            Some(id) => self.apply_ban(PlanId(id), reason).await,
-            None => Ok(()),
+        let find = find.bind(node).bind(&plan.id).bind(&plan.marks).bind(DAILY_BANS_OF_A_NODE);
+        let Some(id) = find.fetch_optional(&self.pool).await? else { return Ok(false) };
+        self.apply_ban(PlanId(id), reason).await.map(|()| true)
+    }
+
+    /// Lifts the ban on a plan's program, and has the entries that it has hit synthesized again.
+    pub async fn unban(&self, prefix: &Prefix) -> Result<PlanId> {
+        let (id, _) = self.find_plan_or_ban(prefix).await?;
+        let mut transaction = self.pool.begin().await?;
+        sqlx::query(TAKE_LOCK).execute(&mut *transaction).await?;
+        let lift = sqlx::query_scalar(
+            "with lifted as (
+                delete from bans using (select * from bans where plan_id = $1) named
+                where bans.marks && named.marks
+                    or (bans.key, bans.program_hash) = (named.key, named.program_hash)
+                returning bans.key
+            )
+            select key from entries where key in (select key from lifted) order by key for update",
+        );
+        for key in lift.bind(id).fetch_all(&mut *transaction).await? {
+            self.begin(&mut transaction, RequestKey(key), Stage::Quick).await?;
         }
+        transaction.commit().await?;
+        Ok(PlanId(id))
     }
 
     /// The ids of those that are banned. All must be sound.

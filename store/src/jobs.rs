@@ -205,7 +205,7 @@ impl Store {
         .bind(filter.only_live)
         .bind(filter.node)
         .bind(limit as i64)
-.bind(filter.team);
+        .bind(filter.team);
         let jobs = jobs.fetch_all(&self.pool).await?;
         Ok(jobs.into_iter().map(|job| (job.number, job.into())).collect())
     }

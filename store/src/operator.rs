@@ -95,7 +95,7 @@ impl Store {
         if entry::lock(&mut transaction, key).await?.pinned {
             return Err(Error::Pinned);
         }
-        let holder = "select job from job_plans join plans on id = plan_id where key = $1 limit 1";
+        let holder = "select job from held_plans join plans on id = plan_id where key = $1 limit 1";
         let holder = sqlx::query_scalar(holder).bind(key.0).fetch_optional(&mut *transaction);
         if let Some(job) = holder.await? {
             return Err(Error::InUse(job));

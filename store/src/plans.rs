@@ -78,7 +78,7 @@ pub enum Author {
     Operator {
         pin: bool,
     },
-    /// Its plan is kept even if it is not the best.
+    /// Its plan is kept even if it is not the best, and replaces no pin.
     Import {
         pin: bool,
     },
@@ -133,13 +133,14 @@ impl Store {
         sqlx::query(
             "update entries set used_at = now(),
                 best_id = case when $3 then $2 else best_id end,
-                pinned_id = case when $4 then $2 else pinned_id end
+                pinned_id = case when $4 and (not $5 or pinned_id is null) then $2 else pinned_id end
             where key = $1",
         )
         .bind(key.0)
         .bind(summary.id)
         .bind(is_better)
         .bind(pin)
+        .bind(is_import)
         .execute(&mut *transaction)
         .await?;
         transaction.commit().await?;

@@ -1,6 +1,6 @@
 //! What jobs have reported of their calls, and which plans they run.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use collsynth_model::{PlanId, RequestKey};
 use collsynth_proto::v1;
@@ -8,8 +8,6 @@ use sqlx::types::chrono::{DateTime, Utc};
 
 use crate::{Error, Result, Store};
 
-/// A job that has not named a plan for this long no longer holds it.
-const HOLDING: Duration = Duration::from_secs(60);
 const KEPT_DAYS: i32 = 400;
 const MOST_KEPT_ROWS: i64 = 1_000_000;
 const MOST_LISTED: i64 = 1000;
@@ -111,18 +109,16 @@ impl Store {
             "with ours as (
                 select id from plans where key = $1 union select plan_id from bans where key = $1
             )
-            select id, job from ours join job_plans on plan_id = id
-            union select id, job from ours join holdings on id = any(plan_ids)
-                where seen_at > now() - $2
-            order by 1, 2 limit $3",
+            select distinct id, job from ours join held_plans on plan_id = id order by 1, 2 limit $2",
         );
-        let holders = holders.bind(key.0).bind(HOLDING).bind(MOST_LISTED).fetch_all(&self.pool);
+        let holders = holders.bind(key.0).bind(MOST_LISTED).fetch_all(&self.pool);
         let holder = |(id, job)| v1::Holder { plan_id: PlanId(id).to_string(), job };
         Ok(holders.await?.into_iter().map(holder).collect())
     }
 
     pub(crate) async fn remove_old_savings(&self) -> Result<()> {
-        let holdings = sqlx::query("delete from holdings where seen_at < now() - $1").bind(HOLDING);
+        let holdings =
+            sqlx::query("delete from holdings where seen_at < now() - interval '1 hour'");
         holdings.execute(&self.pool).await?;
         let savings = sqlx::query(
             "delete from savings where date < current_date - $1 or (date, job, team) <= (

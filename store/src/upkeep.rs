@@ -94,7 +94,7 @@ impl Store {
                 where pinned_id is null and ticket is null and (
                     extract(epoch from now() - used_at) > $1
                     or refused and used_at < now() - interval '1 minute'
-                ) and key not in (select key from job_plans join plans on id = plan_id)
+                ) and key not in (select key from held_plans join plans on id = plan_id)
                 limit 10000 for update skip locked
             )",
         );
@@ -105,7 +105,7 @@ impl Store {
                 where coalesce(copy_of, id) is distinct from best_id
                     and coalesce(copy_of, id) is distinct from pinned_id
                     and extract(epoch from now() - plans.used_at) > $1
-                    and not exists (select from job_plans where plan_id = id)
+                    and not exists (select from held_plans where plan_id = id)
                 limit 10000 for update skip locked
             )",
         );

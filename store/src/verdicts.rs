@@ -1,12 +1,15 @@
 //! How plans have done in jobs' races against NCCL.
 
+use std::collections::HashMap;
 use std::time::SystemTime;
 
 use collsynth_model::{PlanId, RequestKey};
 use collsynth_proto::v1;
+use sqlx::postgres::PgRow;
 use sqlx::types::chrono::{DateTime, Utc};
+use sqlx::{FromRow, Row as _};
 
-use crate::{Result, Store};
+use crate::{PlanSummary, Result, Store};
 
 /// Past this, a plan's oldest verdicts go.
 const MOST_VERDICTS_OF_A_PLAN: i64 = 200;
@@ -143,13 +146,22 @@ impl Store {
         Ok(one.fetch_optional(&self.pool).await?)
     }
 
-    /// Those of these plans that have won a race, under any conditions.
-    pub async fn winners(&self, ids: &[&str]) -> Result<Vec<String>> {
-        let winners = sqlx::query_scalar(
-            "select id from unnest($1::text[]) id
-            where exists (select from verdicts where plan_id = decode(id, 'hex') and won)",
+    /// For those of these entries that have one, a plan that has won a race under any conditions.
+    /// It is not the plan that is served only if that is not pinned, and has lost or is doubted.
+    pub async fn winners(&self, keys: &[RequestKey]) -> Result<HashMap<RequestKey, PlanSummary>> {
+        let winners = sqlx::query(
+            "select distinct on (p.key) p.*
+            from entries e join plans served on served.id = coalesce(pinned_id, best_id)
+                join plans p on p.key = e.key join verdicts v on v.plan_id = p.id
+            where e.key = any($1) and won and p.usable and p.copy_of is null and (
+                p.id = served.id or pinned_id is null
+                    and (served.use_nccl or exists (select from verdicts where plan_id = served.id))
+            )
+            order by p.key, p.id = served.id desc, v.nccl_us / v.plan_us desc",
         );
-        Ok(winners.bind(ids).fetch_all(&self.pool).await?)
+        let winners = winners.bind(Vec::from_iter(keys.iter().map(|key| key.0)));
+        let read = |row: PgRow| Ok((RequestKey(row.try_get("key")?), PlanSummary::from_row(&row)?));
+        Ok(winners.try_map(read).fetch_all(&self.pool).await?.into_iter().collect())
     }
 
     /// Gives some verdicts their predictions. `predict` gets a plan's file and a size.

@@ -40,6 +40,8 @@ pub enum Command {
         #[command(flatten)]
         plan: PlanArguments,
     },
+    /// Lift the ban on a plan, which may then be found again
+    Unban(PlanArguments),
     /// Stop the work on a request
     Cancel(EntryArguments),
     /// Write all plans, pins, bans and verdicts to a file
@@ -141,6 +143,9 @@ pub fn run(command: Command, json: bool) -> Outcome {
                     &server.connect().await?.evict_entry(&key).await?,
                     json,
                 );
+            }
+            Command::Unban(PlanArguments { id, server }) => {
+                print_done("unbanned", "id", &server.connect().await?.unban_plan(&id).await?, json);
             }
             Command::Ban { reason, plan: PlanArguments { id, server } } => {
                 let id = server.connect().await?.ban_plan(&id, &reason.unwrap_or_default()).await?;

@@ -226,3 +226,53 @@ async fn an_import_believes_neither_a_plans_program_nor_its_times() {
     }
     assert_eq!(postgres.count("plans").await, 2);
 }
+
+#[tokio::test]
+async fn a_faulty_node_bans_only_a_few_plans_and_an_operator_brings_them_back() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "");
+    let (_agent, client) =
+        (Agent::start(&server.url, "a", "-t ring:3").await, server.client().await);
+    let mut ids = Vec::new();
+    for number in 0..5 {
+        ids.push(client.request_plan(&small(20 * number), NO_SEARCH).await.unwrap().plan.id);
+    }
+    let plans =
+        Vec::from_iter(ids.iter().map(|id| v1::HeldPlan { id: id.clone(), marks: Vec::new() }));
+    let wrong = v1::JobNews { wrong_plans: plans.clone(), plans, ..news("j", "u", 0) };
+    let banned = report(&client, 1, vec![wrong]).await;
+    assert_eq!((banned.len(), client.stats().await.unwrap().wrong_results), (3, 5));
+    assert_sound(&postgres, &client).await;
+    for id in &banned {
+        server.json(&format!("cache unban {id}"));
+    }
+    assert_sound(&postgres, &client).await;
+    for (number, id) in (0..).zip(&ids) {
+        assert_eq!(&entry(&client, &small(20 * number)).await.plan.unwrap().id, id);
+    }
+}
+
+#[tokio::test]
+async fn a_job_is_bound_to_the_plan_that_won_and_not_to_a_better_one_that_lost() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "");
+    let (_agent, client) =
+        (Agent::start(&server.url, "a", "-t ring:3").await, server.client().await);
+    let bound = |job: &str| {
+        create_job(&server, job, "a:0-2")["bindings"][0]["plan"]["id"].as_str().unwrap().to_owned()
+    };
+    let best = bound("first");
+    let mut other = decode_plan(&client.fetch_plan(&best).await.unwrap()).unwrap();
+    other.method = "another".into();
+    let file = v1::PlanFile::from(&other).into_bytes();
+    let other = collsynth_model::PlanId::of(&file).to_string();
+    let stored = v1::StoredPlan { file, pinned: false, verdicts: Vec::new() };
+    client.import_item(v1::Item { content: Some(Content::Plan(stored)) }).await.unwrap();
+    let served = client.entry(&best).await.unwrap().entry.unwrap().plan.unwrap().id;
+    let spare = if served == best { other } else { best };
+    let lost = v1::Verdict { plan_us: 30.0, ..won(&served, "x") };
+    report_verdicts(&client, vec![lost, won(&spare, "x")]).await;
+    assert_eq!(bound("second"), spare);
+    client.pin_plan(&served).await.unwrap();
+    assert_eq!(bound("third"), served);
+}

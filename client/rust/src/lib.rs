@@ -171,6 +171,11 @@ impl Client {
         Ok(self.reply(self.cache().ban_plan(call).await)?.id)
     }
 
+    /// Returns the whole id.
+    pub async fn unban_plan(&self, id: &str) -> Result<String, Error> {
+        Ok(self.reply(self.cache().unban_plan(v1::UnbanPlanRequest { id: id.into() }).await)?.id)
+    }
+
     pub async fn cancel_synthesis(&self, key: &str) -> Result<v1::Entry, Error> {
         let call = v1::CancelSynthesisRequest { key: key.into() };
         self.reply(self.cache().cancel_synthesis(call).await)?.entry.ok_or(Error::Incomplete)

@@ -10,14 +10,16 @@ use std::time::{Duration, Instant};
 
 use collsynth_model::Rank;
 use collsynth_proto::v1;
+use collsynth_runtime::cuda::Handle;
 
+use crate::comm;
 use crate::hub::{Hub, Link};
 use crate::meeting::{Meeting, Room};
 use crate::process::{self, lock};
 
 pub const REASON: &str = "the plan was banned";
 
-/// The longest that calls are held.
+/// For the ranks to come while calls are held.
 const HOLD: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_millis(250);
 /// Between a try that has failed and the next.
@@ -32,6 +34,7 @@ pub struct Venue {
     pub name: String,
     /// For ranks on several nodes.
     pub hub: Option<Hub>,
+    pub comm: Handle,
     pub rank: Rank,
     pub ranks: usize,
     pub ranks_on_node: usize,
@@ -43,6 +46,7 @@ pub struct Permit {
     venue: Venue,
     calls: Mutex<Calls>,
     is_banned: AtomicBool,
+    has_ended: AtomicBool,
 }
 
 struct Calls {
@@ -53,7 +57,7 @@ struct Calls {
 impl Permit {
     pub fn new(plan: v1::HeldPlan, venue: Venue) -> Arc<Self> {
         let calls = Calls { taken: 0, most: u64::MAX }.into();
-        Arc::new(Self { plan, venue, calls, is_banned: false.into() })
+        Arc::new(Self { plan, venue, calls, is_banned: false.into(), has_ended: false.into() })
     }
 
     /// For a plan that all ranks have kept.
@@ -73,16 +77,22 @@ impl Permit {
     }
 
     /// Succeeds on all ranks or on none.
-    fn agree_on_the_end(&self, meeting: &mut Meeting, attempt: u64) -> Option<()> {
+    fn agree_on_the_end(
+        &self,
+        meeting: &mut Meeting,
+        attempt: u64,
+        is_gone: impl Fn() -> bool,
+    ) -> Option<()> {
         let (mut calls, start) = (lock(&self.calls), Instant::now());
         let all = meeting.round(
             attempt,
             &calls.taken.to_le_bytes(),
             || start.elapsed() > HOLD,
-            || false,
+            is_gone,
         )?;
         let numbers = all.iter().filter_map(|number| number.first_chunk().copied());
         calls.most = numbers.map(u64::from_le_bytes).max()?;
+        self.has_ended.store(true, SeqCst);
         Some(())
     }
 }
@@ -92,7 +102,7 @@ fn permits() -> Vec<Arc<Permit>> {
 }
 
 pub fn held_plans() -> Vec<v1::HeldPlan> {
-    let open = permits().into_iter().filter(|permit| lock(&permit.calls).most == u64::MAX);
+    let open = permits().into_iter().filter(|permit| !permit.has_ended.load(SeqCst));
     open.map(|permit| permit.plan.clone()).collect()
 }
 
@@ -109,13 +119,15 @@ pub fn withdraw(banned: &[String]) {
 
 /// Tries until it is done, or the communicator is gone.
 fn end(permit: &Weak<Permit>, venue: &Venue) -> Option<()> {
-    let is_gone = || permit.strong_count() == 0;
+    let is_gone = || {
+        permit.strong_count() == 0 || comm::find(venue.comm).is_none_or(|comm| comm.is_stopped())
+    };
     let mut meeting = gather(venue, is_gone)?;
     for attempt in 1.. {
         // The first round brings the ranks into step, so that the second is short.
         if meeting.round(attempt, &[], || false, is_gone).is_some() {
             let permit = permit.upgrade()?;
-            if permit.agree_on_the_end(&mut meeting, attempt).is_some() {
+            if permit.agree_on_the_end(&mut meeting, attempt, is_gone).is_some() {
                 process::warn(&format!("plan {:.12} was banned", permit.plan.id), venue.rank == 0);
                 break;
             }
@@ -138,7 +150,18 @@ fn gather(venue: &Venue, is_gone: impl Fn() -> bool) -> Option<Meeting> {
     let room = until(&is_gone, || Room::sign_in(&venue.name).ok())?;
     until(&is_gone, || (room.signatures() == venue.ranks_on_node).then_some(()))?;
     let Some(hub) = venue.hub else { return Some(room.into_meeting(venue.rank, None)) };
-    let mut link = until(&is_gone, || Link::sign_in(hub, &venue.name, room.signed_first()).ok())?;
-    until(&is_gone, || (link.signatures().ok()? == venue.ranks).then_some(()))?;
-    Some(room.into_meeting(venue.rank, Some(link)))
+    let mut meeting = room.into_meeting_of_node(venue.rank);
+    let speaks = meeting.is_first_on_node();
+    let sign_in = || until(&is_gone, || Link::sign_in(hub, &venue.name, speaks).ok());
+    // The hub has room for only so many connections. While the speaker's lasts, it remembers the rest.
+    let link = if speaks { Some(sign_in()?) } else { None };
+    meeting.on_node(1, &[], &is_gone)?;
+    match link {
+        Some(mut link) => {
+            until(&is_gone, || (link.signatures().ok()? == venue.ranks).then_some(()))?;
+            meeting.link_up(link);
+        }
+        None => drop(sign_in()?),
+    }
+    Some(meeting)
 }

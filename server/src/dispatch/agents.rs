@@ -109,9 +109,9 @@ impl Shared {
                 let run = self.store.next_run(node).await.map_err(of_store)?;
                 if let Some(run) = run.filter(|run| run.id == id) {
                     let plan = v1::HeldPlan { id: run.plan_id, marks: Vec::new() };
-                    self.ban_wrong_plan(&plan, &format!("on {node}: {}", one_line(why))).await?;
+                    self.ban_wrong_plan(node, &plan, &one_line(why)).await?;
                 }
-                return Ok(());
+                self.store.end_run(node, id, Err(&one_line(why))).await
             }
             _ => return Err(invalid("this ending of a run is unknown")),
         };

@@ -157,17 +157,19 @@ impl Shared {
             }
         }
         let newer = self.store.entries(&missing).await.map_err(of_store)?;
+        let keys = entries.iter().flatten().map(Entry::key).collect_vec();
+        let winners = self.store.winners(&keys).await.map_err(of_store)?;
         let evicted = || fallback("NO_PLAN", errors::evicted().message());
         let plans = entries.into_iter().map(|entry| match entry? {
+            // A race outranks the prediction. Only the job will know its own conditions.
+            entry if winners.contains_key(&entry.key()) => Ok(v1::PlanSummary {
+                use_nccl: false,
+                ..messages::plan(winners[&entry.key()].clone())
+            }),
             entry if entry.plan.is_some() => plan_of(entry),
             entry => plan_of(newer.get(&entry.key()).ok_or_else(evicted)?.clone()),
         });
-        let mut plans = plans.collect_vec();
-        // A race that was won outranks the prediction. The job's own conditions are not known here.
-        let doubted = plans.iter().flatten().filter(|plan| plan.use_nccl).map(|plan| &*plan.id);
-        let winners = self.store.winners(&doubted.collect_vec()).await.map_err(of_store)?;
-        plans.iter_mut().flatten().for_each(|plan| plan.use_nccl &= !winners.contains(&plan.id));
-        Ok(plans)
+        Ok(plans.collect())
     }
 }
 

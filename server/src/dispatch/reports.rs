@@ -34,18 +34,24 @@ impl Shared {
                 self.store.add_verdict(verdict, SystemTime::now()).await.map_err(of_store)?;
             }
             for plan in &news.wrong_plans {
-                let place = format!("in job {} of {} on {}", news.job, news.user, report.node);
-                self.ban_wrong_plan(plan, &place).await?;
+                let detail = format!("in job {} of {}", news.job, news.user);
+                self.ban_wrong_plan(&report.node, plan, &detail).await?;
             }
         }
         let held = report.jobs.iter().flat_map(|news| &news.plans).collect_vec();
         self.store.banned_among(&held).await.map_err(of_store)
     }
 
-    pub async fn ban_wrong_plan(&self, plan: &v1::HeldPlan, place: &str) -> Result<(), Status> {
-        let reason = format!("it gave a wrong result {place}");
-        tracing::error!(plan = plan.id, "banning a plan: {reason}");
-        self.store.ban_wrong_plan(plan, &reason).await.map_err(of_store)
+    pub async fn ban_wrong_plan(
+        &self,
+        node: &str,
+        plan: &v1::HeldPlan,
+        detail: &str,
+    ) -> Result<(), Status> {
+        let reason = format!("it gave a wrong result on {node} ({detail})");
+        let is_banned = self.store.ban_wrong_plan(node, plan, &reason).await.map_err(of_store)?;
+        tracing::error!(plan = plan.id, is_banned, "{reason}");
+        Ok(())
     }
 
     pub async fn savings(

@@ -127,6 +127,8 @@ impl Job<'_> {
             for name in ["COLLSYNTH_DISABLE", "COLLSYNTH_JOB_DIR", "COLLSYNTH_JOB_ID"] {
                 command.env_remove(name);
             }
+            // The server's verdicts would spare it its races, and a faulty GPU would ban plans.
+            command.env(collsynth_proto::news::FOLDER_VARIABLE, "/dev/null");
             command.env("NCCL_SOCKET_IFNAME", "lo");
             let node = rank * self.nodes / self.ranks;
             command.env("COLLSYNTH_HOSTID", format!("selftest-{node}"));

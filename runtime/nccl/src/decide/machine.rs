@@ -128,12 +128,14 @@ impl Machine {
     }
 
     /// Where the ranks meet if the plan of this class is banned.
-    pub fn venue(&self, rank: Rank, class: &Class) -> Venue {
+    pub fn venue(&self, session: &Session, class: &Class) -> Venue {
+        let (rank, comm) = (session.rank, session.comm.identity.handle);
         let (name, hub) = self.members[0].venue.clone().unwrap_or_default();
         let is_here = |member: &&Member| member.node == self.members[rank].node;
         Venue {
             name: format!("{name} ban {} {class:?}", self.groups),
             hub: hub.filter(|_| self.nodes > 1),
+            comm,
             rank,
             ranks: self.members.len(),
             ranks_on_node: self.members.iter().filter(is_here).count(),

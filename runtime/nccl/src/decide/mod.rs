@@ -315,7 +315,12 @@ fn decide(
     // The plans of one node are small.
     let budget = if machine.nodes == 1 { &mut Budget::default() } else { &mut team.budget };
     let turn = team.offers.len();
-    let offer = match team.offers.entry((class.kind, class.root, class.size)) {
+    let key = (class.kind, class.root, class.size);
+    // The server may refuse one type or operator, and not another.
+    if machine.has_agents() && matches!(team.offers.get(&key), Some(Offer::Nccl(_))) {
+        team.offers.remove(&key);
+    }
+    let offer = match team.offers.entry(key) {
         std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
         std::collections::hash_map::Entry::Vacant(new) => {
             new.insert(plans::offer(&mut session, machine, class, staged.as_ref(), budget, turn)?)
@@ -350,15 +355,21 @@ fn try_offer(
         ..on_nccl("the plan was not 10% faster in the race".into())
     };
     let mut times = if settings.prefer_plans { None } else { race::recall(session, &verdicts)? };
+    let id = candidate.id.clone();
+    let tell = |session: &Session, times| {
+        if session.rank == 0 {
+            fleet::tell_of_race(machine, &id, class, times);
+        }
+    };
     match fleet::recall(session, machine, &candidate.held(), class)? {
         Known::Banned => return Ok(Route { plan_id, ..on_nccl(ban::REASON.into()) }),
+        Known::Nothing => times.iter().for_each(|&own| tell(session, own)),
         _ if settings.prefer_plans || times.is_some() => {}
         Known::Slow => {
             let reason = "an agent measured the plan as slower than NCCL is predicted to be";
             return Ok(Route { plan_id, ..on_nccl(reason.into()) });
         }
         Known::Raced(elsewhere) => times = Some(elsewhere),
-        Known::Nothing => {}
     }
     if times.is_some_and(|times| !times.plan_wins()) {
         return Ok(lost(times));
@@ -371,9 +382,7 @@ fn try_offer(
     let ready = ready::prepare(session, memory, machine, candidate, class, &trial)?;
     let is_timed = !settings.prefer_plans && times.is_none();
     if let Some(measured) = race::run(session, memory, machine, &ready, &trial, is_timed)? {
-        if session.rank == 0 {
-            fleet::tell_of_race(machine, &candidate.id, class, measured);
-        }
+        tell(session, measured);
         times = Some(race::remember(session, &verdicts, measured)?);
     }
     if times.is_some_and(|times| !times.plan_wins()) {

@@ -15,6 +15,7 @@ use collsynth_verify::{Verified, verify};
 use itertools::Itertools;
 
 use super::budget::Budget;
+use super::fleet;
 use super::machine::Machine;
 use super::memory::Memory;
 use super::session::{Session, Stop};
@@ -92,7 +93,7 @@ impl Candidate {
     }
 }
 
-/// The ranks of a node take turns to plan. The others then find the plan in the cache.
+/// From the staged job, or else from the server, or else of the ranks' own making.
 pub fn offer(
     session: &mut Session,
     machine: &Machine,
@@ -101,9 +102,26 @@ pub fn offer(
     budget: &mut Budget,
     turn: usize,
 ) -> Result<Offer, Stop> {
-    let offered =
-        if staged.is_none() { super::fleet::offer(session, machine, class)? } else { None };
-    let staged = staged.or(offered.as_ref());
+    let offered = if staged.is_none() { fleet::offer(session, machine, class)? } else { None };
+    if let Some(offered) = &offered {
+        match (agree(session, machine, class, Some(offered), budget, turn), offered) {
+            // The server's plan may not suit this job, where one of its own would.
+            (Err(Stop::Class(_)) | Ok(Offer::Nccl(_)), Staged::Plan(_)) => {}
+            (outcome, _) => return outcome,
+        }
+    }
+    agree(session, machine, class, staged, budget, turn)
+}
+
+/// The ranks of a node take turns to plan. The others then find the plan in the cache.
+fn agree(
+    session: &mut Session,
+    machine: &Machine,
+    class: &Class,
+    staged: Option<&Staged>,
+    budget: &mut Budget,
+    turn: usize,
+) -> Result<Offer, Stop> {
     let neighbours = machine.members.iter().positions(|it| it.node == session.node()).collect_vec();
     let plans = neighbours[turn % neighbours.len()] == session.rank;
     let mut finder = Finder { machine, class, staged, rank: session.rank, budget, plans };

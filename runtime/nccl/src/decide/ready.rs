@@ -39,7 +39,7 @@ pub fn prepare(
     trial: &Trial,
 ) -> Result<Ready, Stop> {
     let loaded = session.confirm(candidate.load(memory)).map_err(Stop::of_class_only)?;
-    let permit = Permit::new(candidate.held(), machine.venue(session.rank, class));
+    let permit = Permit::new(candidate.held(), machine.venue(session, class));
     let mut ready =
         Ready { class: *class, is_tied: session.groups > 1, permit, loaded, kernels: [None; 2] };
     let (gpu, launches) = (memory.gpu, ready.extremes(memory, trial, session.comm.identity.ranks));

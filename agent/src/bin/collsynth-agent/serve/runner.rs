@@ -84,7 +84,9 @@ async fn measure(
     if !output.status.success() {
         let said = String::from_utf8_lossy(&output.stderr);
         let why = said.lines().last().unwrap_or_default().trim_start_matches("error: ");
-        ensure!(output.status.code() != Some(STATUS_OF_WRONG), WrongResult(why.into()));
+        // A plan that this agent's verifier refuses has the same status, but was not run.
+        let was_wrong = output.status.code() == Some(STATUS_OF_WRONG) && !output.stdout.is_empty();
+        ensure!(!was_wrong, WrongResult(why.into()));
         bail!("{why} ({})", output.status);
     }
     let Printed { device, rows } = serde_json::from_slice(&output.stdout)?;
