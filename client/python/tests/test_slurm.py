@@ -190,7 +190,7 @@ def test_calls_run_on_the_servers_plan(run):
         "-N2 -n 2",
         "-ln 2 --unbuffered",
         "--ntasks-per-no 1 --unbuf",
-        "--job-name -- -K",
+        "--job-name -- -k",
         "--exclusive --",
         "--container-readonly",
         "-N1 -n1 : -N1 -n1",
@@ -319,8 +319,13 @@ def on_the_first_node(cluster, tmp_path):
     return cluster / "local" / tmp_path.name
 
 
+def path_with(folder):
+    """Without the tests' own binaries."""
+    return f"{folder}:{Path(shutil.which('srun')).parent}:/usr/bin:/bin"
+
+
 def test_a_step_runs_on_a_node_that_has_nothing_of_collsynth(on_the_first_node):
-    ran = sbatch(f"PATH={on_the_first_node}:/usr/bin:/bin collsynth-srun -- {SHOW}")
+    ran = sbatch(f"PATH={path_with(on_the_first_node)} collsynth-srun -- {SHOW}")
     assert ran.each("has_library") == [True, False]
     assert "no collsynth-agent runs on gpu2" in ran.said
 
@@ -369,7 +374,7 @@ def test_a_container_starts_if_one_node_lacks_the_stage_folder(image, on_the_fir
 
 def test_a_container_starts_if_one_node_lacks_the_agent(image, on_the_first_node):
     step = f"collsynth-srun -- --container-image={image} {SHOW}"
-    ran = sbatch(f"PATH={on_the_first_node}:/usr/bin:/bin {step}")
+    ran = sbatch(f"PATH={path_with(on_the_first_node)} {step}")
     assert ran.each("has_library") == [False] * 2 and ran.each("has_stage") == [True] * 2
 
 
