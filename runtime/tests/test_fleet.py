@@ -53,7 +53,8 @@ def ban_while_it_runs(fleet, start, name, stop):
         running = pool.submit(start)
         try:
             [plan] = eventually(held)
-            assert savings(fleet, name)["on_nccl"] == 0
+            # Any node can be the first to report, but only that of rank 0 has the calls.
+            assert eventually(lambda: savings(fleet, name))["on_nccl"] == 0
             with pytest.raises(subprocess.CalledProcessError):
                 fleet(f"cache evict {plan}")
             fleet(f"cache ban {plan}")
@@ -148,7 +149,7 @@ def test_one_types_loss_does_not_decide_for_another(undeclared, fleet):
     eventually(lambda: fleet(f"cache show {plan}")["verdicts"])
     program = "comm = world(); [Collective(comm, code=code).issue().check() for code in 'if']"
     rows = undeclared(2, program, STAND_IN_NCCL_DELAY_US=SLOW).rows
-    assert {(row["type"], row["on_plan"]) for row in rows} == {("int32", 0), ("float32", 1)}
+    assert {(row["type"], row["on_plan"]) for row in rows} == {("int32", 0), ("float", 1)}
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["gone", "stuck"])

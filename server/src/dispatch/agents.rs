@@ -83,13 +83,15 @@ impl Shared {
             let is_news = known.len() != jobs.len()
                 || !jobs.iter().all(is_known)
                 || next.as_ref().map(|run| run.id) != run.as_ref().map(|run| run.id);
+            if !is_news {
+                self.unless_stopping(changes.next_within(until - Instant::now())).await?;
+            }
+            // A change that is missed here shows at the next check-in, which follows at once.
             if is_news || Instant::now() >= until {
                 let ids = jobs.iter().map(|(id, _)| id.clone()).collect();
                 let versions = jobs.into_iter().collect();
                 return Ok(v1::CheckInResponse { jobs: ids, run: next, versions });
             }
-            let changed = changes.next_within(until - Instant::now());
-            self.unless_stopping(changed).await?;
         }
     }
 
