@@ -7,7 +7,7 @@ use tonic::Status;
 
 use crate::errors::{invalid, over_limit};
 
-const LONGEST_REASON: usize = 1000;
+const LONGEST_LINE: usize = 1000;
 const USUAL_PAGE: usize = 100;
 const LARGEST_PAGE: usize = 1000;
 
@@ -22,10 +22,10 @@ pub fn check_name(what: &str, name: &str) -> Result<(), Status> {
     )))
 }
 
-pub fn check_reason(reason: &str) -> Result<(), Status> {
-    if reason.len() > LONGEST_REASON || reason.contains(char::is_control) {
+pub fn check_line(what: &str, text: &str) -> Result<(), Status> {
+    if text.len() > LONGEST_LINE || text.contains(char::is_control) {
         return Err(invalid(format!(
-            "the reason must be one line of at most {LONGEST_REASON} bytes"
+            "the {what} must be one line of at most {LONGEST_LINE} bytes"
         )));
     }
     Ok(())

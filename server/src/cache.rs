@@ -13,7 +13,7 @@ use prost::Message;
 use tonic::{Code, Request, Response, Status};
 
 use crate::access::caller_of;
-use crate::arguments::{check_reason, cut_page, number_token, page_size, token_of_number};
+use crate::arguments::{check_line, cut_page, number_token, page_size, token_of_number};
 use crate::errors::{self, invalid, of_store};
 use crate::{Reply, Shared, messages};
 
@@ -90,7 +90,7 @@ impl Cache for Service {
 
     async fn ban_plan(&self, call: Request<v1::BanPlanRequest>) -> Reply<v1::BanPlanResponse> {
         let v1::BanPlanRequest { id, reason } = call.into_inner();
-        check_reason(&reason)?;
+        check_line("reason", &reason)?;
         let id =
             self.0.store.ban(&id.parse().map_err(of_store)?, &reason).await.map_err(of_store)?;
         tracing::info!(%id, reason, "banned");

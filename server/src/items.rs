@@ -12,7 +12,7 @@ use futures::stream::{self, Stream, StreamExt};
 use tonic::Status;
 
 use crate::Shared;
-use crate::arguments::{check_reason, past_time};
+use crate::arguments::{check_line, past_time};
 use crate::errors::{self, invalid, of_store};
 
 /// Older than every engine, so that no figure in the file counts.
@@ -55,7 +55,7 @@ impl Shared {
 
     async fn import_ban(&self, stored: v1::StoredBan) -> Result<(), Status> {
         let v1::Ban { plan_id, reason, create_time } = stored.ban.unwrap_or_default();
-        check_reason(&reason)?;
+        check_line("reason", &reason)?;
         let ban = StoredBan {
             plan_id: plan_id.parse::<PlanId>().map_err(invalid)?.0,
             key: stored.key.parse::<RequestKey>().map_err(invalid)?.0,

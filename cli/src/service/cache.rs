@@ -7,7 +7,7 @@ use collsynth_proto::WireEnum;
 use collsynth_server::describe;
 use serde_json::json;
 
-use super::cache_file;
+use super::cache_file::{FileArguments, export, import};
 use super::paging::{PageArguments, print_page};
 use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::inspect::{SourceArguments, Wrong};
@@ -45,9 +45,9 @@ pub enum Command {
     /// Stop the work on a request
     Cancel(EntryArguments),
     /// Write all plans, pins, bans and verdicts to a file
-    Export(cache_file::Arguments),
+    Export(FileArguments),
     /// Verify such a file's plans, and add all that it holds to the cache
-    Import(cache_file::Arguments),
+    Import(FileArguments),
 }
 
 #[derive(clap::Args)]
@@ -117,8 +117,8 @@ pub fn run(command: Command, json: bool) -> Outcome {
     block_on(async {
         match command {
             Command::Submit(_) => unreachable!("it has returned above"),
-            Command::Export(arguments) => return cache_file::export(arguments, json).await,
-            Command::Import(arguments) => return cache_file::import(arguments, json).await,
+            Command::Export(arguments) => return export(arguments, json).await,
+            Command::Import(arguments) => return import(arguments, json).await,
             Command::List(arguments) => list(arguments, json).await?,
             Command::Show(EntryArguments { key, server }) => {
                 show(&server.connect().await?, &key, json).await?

@@ -21,7 +21,7 @@ const KIND: &[u8] = b"collsynth cache ";
 const VERSION: &[u8] = b"1\n";
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct FileArguments {
     file: PathBuf,
     #[command(flatten)]
     server: ServerArguments,
@@ -59,7 +59,7 @@ impl Counts {
 }
 
 /// The file appears only once it is whole.
-pub async fn export(Arguments { file, server }: Arguments, json: bool) -> Outcome {
+pub async fn export(FileArguments { file, server }: FileArguments, json: bool) -> Outcome {
     let unwritable = || format!("cannot write {}", file.display());
     if file.exists() && !file.is_file() {
         return Err(anyhow!("{}: it is not a plain file", unwritable())).bad_input();
@@ -88,7 +88,7 @@ pub async fn export(Arguments { file, server }: Arguments, json: bool) -> Outcom
 }
 
 /// An item that the server refuses costs only itself.
-pub async fn import(Arguments { file, server }: Arguments, json: bool) -> Outcome {
+pub async fn import(FileArguments { file, server }: FileArguments, json: bool) -> Outcome {
     let unreadable = || format!("cannot read {}", file.display());
     // Nothing of a damaged file is sent.
     let mut check = Reader::open(&file).with_context(unreadable).bad_input()?;

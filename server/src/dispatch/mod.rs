@@ -20,8 +20,10 @@ use tonic::{Request, Response, Status};
 
 pub use self::groups::Numberings;
 use crate::access::{caller_of, identity_of};
-use crate::arguments::{check_name, cut_page, number_token, page_size, token_of_number};
-use crate::errors::{invalid, of_store};
+use crate::arguments::{
+    check_line, check_name, cut_page, number_token, page_size, token_of_number,
+};
+use crate::errors::of_store;
 use crate::tokens::Role;
 use crate::{Reply, Shared};
 
@@ -63,9 +65,7 @@ impl Dispatch for Service {
         let team = Some(call.team.as_str()).filter(|team| !team.is_empty());
         let filter =
             JobFilter { only_live: !call.all, node, team, before: number_token(&call.page_token)? };
-        if call.team.contains(char::is_control) {
-            return Err(invalid("a name has no control characters"));
-        }
+        check_line("team", &call.team)?;
         let size = page_size(call.page_size)?;
         let mut jobs = self.0.store.jobs(&filter, size + 1).await.map_err(of_store)?;
         let next_page_token = cut_page(&mut jobs, size, |&(number, _)| token_of_number(number));

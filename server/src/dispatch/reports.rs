@@ -9,7 +9,7 @@ use itertools::Itertools;
 use tonic::Status;
 
 use crate::Shared;
-use crate::arguments::{check_name, past_time};
+use crate::arguments::{check_line, check_name, past_time};
 use crate::errors::{invalid, of_store, over_limit};
 
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -59,9 +59,8 @@ impl Shared {
         call: &v1::ListSavingsRequest,
     ) -> Result<Vec<v1::SavingsRow>, Status> {
         let grouping = v1::Grouping::try_from(call.grouping).map_err(invalid)?;
-        if [&call.team, &call.job].iter().any(|name| name.contains(char::is_control)) {
-            return Err(invalid("a name has no control characters"));
-        }
+        check_line("team", &call.team)?;
+        check_line("job", &call.job)?;
         let since = call.start_time.map_or(Ok(SystemTime::now() - WEEK), past_time)?;
         let filter = SavingsFilter { since, team: &call.team, job: &call.job };
         self.store.savings(grouping, &filter).await.map_err(of_store)

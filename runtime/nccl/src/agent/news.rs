@@ -11,7 +11,7 @@ use crate::comm::{self, Identity, State};
 use crate::process::{self, lock};
 
 const PAUSE: Duration = Duration::from_secs(2);
-const PATIENCE_AT_EXIT: Duration = Duration::from_millis(100);
+const SHORT_WAIT: Duration = Duration::from_millis(100);
 
 /// Set once the thread runs.
 static JOB: OnceLock<String> = OnceLock::new();
@@ -61,14 +61,14 @@ pub fn count_calls(identity: &Identity, state: &mut State) {
 }
 
 pub fn send_last_news() {
-    send(PATIENCE_AT_EXIT);
+    send(SHORT_WAIT);
 }
 
 fn send(patience: Duration) -> Option<std::os::unix::net::UnixStream> {
     let job = JOB.get()?.clone();
     for comm in comm::all().iter().filter(|comm| comm.identity.rank == 0) {
         // What is missed now counts the next time.
-        if let Some(mut state) = comm.lock_within(PATIENCE_AT_EXIT) {
+        if let Some(mut state) = comm.lock_within(SHORT_WAIT) {
             count_calls(&comm.identity, &mut state);
         }
     }
