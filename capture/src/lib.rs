@@ -23,5 +23,8 @@ pub fn prepare(command: &mut Command, folder: &Path) -> io::Result<()> {
     draft.write_all(LIBRARY)?;
     draft.persist(&library)?;
     command.env("NCCL_PROFILER_PLUGIN", library).env("COLLSYNTH_CAPTURE_DIR", folder);
+    // Otherwise NCCL, from 2.29.2 on, tells a plugin of no broadcast, and gives it later kernels'
+    // times for the wrong calls.
+    command.env("NCCL_ALLGATHERV_ENABLE", "0");
     Ok(())
 }

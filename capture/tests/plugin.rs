@@ -27,7 +27,7 @@ fn recorded(arguments: &[&str]) -> Workload {
     let mut profile = Profile::default();
     let files = std::fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path());
     for file in files.filter(|file| file.extension().is_some_and(|end| end == "jsonl")) {
-        profile.read(std::fs::File::open(file).unwrap()).unwrap();
+        profile.read("", std::fs::File::open(file).unwrap()).unwrap();
     }
     profile.finish()
 }
@@ -63,6 +63,13 @@ fn a_folder_that_cannot_be_written_does_not_fail_the_job() {
         output.status.success()
             && String::from_utf8(output.stderr).unwrap().contains("cannot write")
     );
+}
+
+#[test]
+fn nccl_is_kept_from_the_broadcasts_that_it_hides_from_plugins() {
+    let (folder, mut job) = (TempDir::new().unwrap(), Command::new("printenv"));
+    collsynth_capture::prepare(job.arg("NCCL_ALLGATHERV_ENABLE"), folder.path()).unwrap();
+    assert_eq!(job.output().unwrap().stdout, b"0\n");
 }
 
 #[test]

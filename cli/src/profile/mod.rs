@@ -14,7 +14,7 @@ use collsynth_model::{Runtime, Topology};
 use collsynth_profile::{Profile, Workload};
 use collsynth_report::workload_html;
 use collsynth_topology::subset;
-pub use needs::read_needs;
+pub use needs::add_needs;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use serde_json::json;
 
@@ -28,7 +28,7 @@ use collsynth_profile::{Forecast, Quote, forecast};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// NCCL_DEBUG logs, PyTorch traces, the inspector's output, earlier records, or folders of them
+    /// NCCL_DEBUG logs, PyTorch traces and flight recorder dumps, the inspector's output, reports of `exec`, earlier records, or folders of them
     #[arg(required_unless_present = "command", conflicts_with = "command")]
     files: Vec<PathBuf>,
     /// A job to run and record. It needs NCCL 2.27 or later
@@ -191,10 +191,9 @@ fn read(paths: &[PathBuf], topology: Option<&Topology>) -> anyhow::Result<Worklo
             let name = file.display().to_string();
             progress.set_message(format!("reading {name}"));
             let read = match &*name {
-                "-" => profile.read(std::io::stdin().lock()),
-                _ => {
-                    profile.read(File::open(&file).with_context(|| format!("cannot read {name}"))?)
-                }
+                "-" => profile.read(&name, std::io::stdin().lock()),
+                _ => profile
+                    .read(&name, File::open(&file).with_context(|| format!("cannot read {name}"))?),
             };
             match read {
                 Err(error) if error.is_only_empty() => empty.push(format!("{name}: {error}")),

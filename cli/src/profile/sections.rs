@@ -53,7 +53,7 @@ pub fn sections(workload: &Workload, prediction: Option<&Forecast>) -> Vec<Secti
         .iter()
         .map(|it| vec![it.direction.into(), it.calls.to_string(), format_size(it.bytes)]);
     let lost = [
-        (workload.skipped_lines, "Lines that are torn or unknown, and skipped"),
+        (workload.skipped_lines, "Lines or events that are damaged or unknown, and skipped"),
         (workload.dropped_calls, "Calls that came too fast to be recorded"),
     ];
     let lost = lost
@@ -77,6 +77,12 @@ pub fn sections(workload: &Workload, prediction: Option<&Forecast>) -> Vec<Secti
         section("Measured times", &[], workload.timing.iter().flat_map(timing)),
     ];
     sections.extend(prediction.into_iter().flat_map(predicted));
+    let left_out = workload.left_out.iter().sorted_by_key(|&(_, count)| std::cmp::Reverse(count));
+    sections.push(section(
+        "Left out: it looks like communication, but the inputs do not say what it moved",
+        &["name", "times"],
+        left_out.map(|(name, count)| vec![printable(name), count.to_string()]),
+    ));
     sections.push(section(
         "What the inputs lack",
         &[],

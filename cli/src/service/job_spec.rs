@@ -11,7 +11,7 @@ use collsynth_topology::{parse_gpus, parse_hosts, parse_lists};
 use itertools::Itertools;
 
 use crate::parse::{List, parse_sizes};
-use crate::profile::read_needs;
+use crate::profile::add_needs;
 
 const WORLD: &str = "world";
 /// More than any server takes.
@@ -80,28 +80,8 @@ impl SpecArguments {
         for name in &self.lockstep {
             place(&sets, name).map(|at| sets[at].lockstep = true)?;
         }
-        for (group, need) in
-            self.profile.as_deref().map(read_needs).transpose()?.unwrap_or_default()
-        {
-            // A log may know only how large a group is.
-            let fits = |set: &v1::GroupSet| set.groups.iter().any(|known| group.is(&known.ranks));
-            let index = match (sets.iter().position(fits), &group.ranks) {
-                (Some(index), _) => index,
-                (None, Some(ranks)) => {
-                    sets.push(set(
-                        &format!("profiled-{}", sets.len()),
-                        vec![v1::Group { ranks: ranks.clone() }],
-                    ));
-                    sets.len() - 1
-                }
-                (None, None) => bail!(
-                    "the profile has a group of {} GPUs, but not its ranks: name it with --tp, --pp, --dp or --groups",
-                    group.gpus
-                ),
-            };
-            if !sets[index].needs.contains(&need) {
-                sets[index].needs.push(need);
-            }
+        if let Some(path) = &self.profile {
+            add_needs(path, ranks.len(), &mut sets)?;
         }
         sets.retain(|set| !set.needs.is_empty());
         Ok(v1::JobSpec {

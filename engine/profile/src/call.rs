@@ -22,6 +22,8 @@ impl Op {
             b"AllGather" => Kind::Allgather,
             b"ReduceScatter" => Kind::ReduceScatter,
             b"AlltoAll" | b"AllToAll" => Kind::Alltoall,
+            // RCCL's kernels for it.
+            b"AlltoAllPivot" | b"AllToAllPivot" | b"AlltoAllGda" => Kind::Alltoall,
             b"Broadcast" => Kind::Broadcast,
             b"Reduce" => Kind::Reduce,
             b"Gather" => Kind::Gather,
@@ -86,6 +88,17 @@ impl Method {
     }
 }
 
+/// What an alltoall sends to each rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Parts {
+    #[default]
+    Equal,
+    /// They differ, and the member has their sums.
+    Listed,
+    /// They differ, and the input does not say how.
+    Unlisted,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     pub op: Op,
@@ -94,6 +107,7 @@ pub struct Call {
     /// The root, or the peer of a send or a receive, where that is known.
     pub other: Option<u32>,
     pub method: Method,
+    pub parts: Parts,
     /// Equal for sends and receives that were launched together. 0 if unknown.
     pub group: u64,
     pub start_us: Option<f64>,
@@ -103,15 +117,20 @@ pub struct Call {
 impl Call {
     /// `part_bytes` is NCCL's count in bytes. `None` for figures that no real call has.
     pub fn new(op: Op, part_bytes: u64, other: Option<u32>, ranks: u32) -> Option<Self> {
-        let size = part_bytes.checked_mul(op.parts(ranks)).filter(|&size| size <= MAX_BYTES)?;
+        Self::of_size(op, part_bytes.checked_mul(op.parts(ranks))?, other, ranks)
+    }
+
+    pub fn of_size(op: Op, size: u64, other: Option<u32>, ranks: u32) -> Option<Self> {
         let other = other.filter(|_| !matches!(op, Op::Collective(kind) if !kind.has_root()));
-        let is_real = (1..=MAX_COMMUNICATOR_RANKS).contains(&ranks)
+        let is_real = size <= MAX_BYTES
+            && (1..=MAX_COMMUNICATOR_RANKS).contains(&ranks)
             && other.is_none_or(|other| other < ranks);
         is_real.then_some(Self {
             op,
             size,
             other,
             method: Method::default(),
+            parts: Parts::Equal,
             group: 0,
             start_us: None,
             duration_us: None,

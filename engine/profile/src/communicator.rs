@@ -47,15 +47,30 @@ impl Numbers<'_> {
 }
 
 /// Other output may stick to the front of a host's name. A rank's next line shows that, but for a
-/// rank with one line only the other ranks can: its host is cut down to any of theirs that it ends with.
+/// rank with one line only the other ranks can: its host is cut down to any of theirs that it ends
+/// with. It stays whole if that host lacks its process and has its GPU already, as with `bignode1`
+/// beside `node1`.
 pub fn mend_hosts(members: &mut [Member]) {
     let has_one_line = |member: &Member| !member.has_start && member.sequence.len() == 1;
     let sure = members.iter().filter(|member| !has_one_line(member));
-    let sure: FxHashSet<String> = sure.map(|member| member.gpu.host.clone()).collect();
-    for member in members.iter_mut().filter(|member| has_one_line(member)) {
-        let host = &mut member.gpu.host;
+    let sure: FxHashSet<&str> = sure.map(|member| &*member.gpu.host).collect();
+    let taken: FxHashSet<_> =
+        members.iter().map(|it| (&*it.gpu.host, it.gpu.device, it.ranks)).collect();
+    let processes: FxHashSet<_> = members.iter().map(|it| (&*it.gpu.host, it.gpu.pid)).collect();
+    let mut cuts = FxHashMap::<String, usize>::default();
+    for Member { gpu: Gpu { host, device, pid }, ranks, .. } in
+        members.iter().filter(|member| has_one_line(member))
+    {
         let start = host.char_indices().map(|(at, _)| at).find(|&at| sure.contains(&host[at..]));
-        host.drain(..start.unwrap_or(0));
+        let start = start.filter(|&at| {
+            processes.contains(&(&host[at..], *pid))
+                || !taken.contains(&(&host[at..], *device, *ranks))
+        });
+        let cut = cuts.entry(host.clone()).or_insert(usize::MAX);
+        *cut = start.unwrap_or(0).min(*cut);
+    }
+    for member in members.iter_mut().filter(|member| has_one_line(member)) {
+        member.gpu.host.drain(..cuts[&member.gpu.host]);
     }
 }
 
@@ -97,9 +112,11 @@ pub fn join(members: &[Member]) -> Vec<Joined<'_>> {
                 && joined.members.len() + members.len() <= ranks as usize
         };
         if let Ok(joined) = all.iter_mut().filter(has_room).exactly_one() {
+            let mut untried = 0..ranks;
             for member in members {
                 let likely = member.rank.or(member.gpu.device.map(|device| device as u32));
-                let mut choices = likely.filter(|&rank| rank < ranks).into_iter().chain(0..ranks);
+                let mut choices =
+                    likely.filter(|&rank| rank < ranks).into_iter().chain(&mut untried);
                 let free = choices.find(|rank| !joined.members.contains_key(rank));
                 joined.members.extend(free.map(|rank| (rank, member)));
             }

@@ -13,7 +13,6 @@ use crate::communicator::{Joined, join, mend_hosts};
 use crate::disagreement::disagreement;
 use crate::matrix::matrices;
 use crate::member::{Class, Count, Member};
-use crate::profile::Signature;
 use crate::timing::timing;
 use crate::{Communicator, Copies, Need, Operation, Profile, Workload};
 
@@ -52,10 +51,13 @@ impl Profile {
         notes.extend(
             lacks_ranks.then_some("The inputs lack some ranks, whose calls are not counted."),
         );
-        let communicators =
-            zip(&joined, &counts).map(|(joined, counts)| communicator(joined, counts, &signatures));
+        let communicators = zip(&joined, &counts).map(|(joined, counts)| {
+            communicator(joined, counts, disagreement(joined, &signatures, self.has_compared_all()))
+        });
+        let outside = self.outside_nccl.iter().map(|(&class, &count)| (0, class, count));
         Workload {
-            operations: operations(counts.iter().flatten()),
+            operations: operations(counts.iter().flatten().chain(&outside.collect_vec())),
+            left_out: self.left_out.clone(),
             skipped_lines: self.skipped_lines,
             dropped_calls: self.dropped_calls,
             notes: notes.into_iter().collect(),
@@ -103,7 +105,8 @@ fn operations<'a>(counts: impl Iterator<Item = &'a Counted>) -> Vec<Operation> {
     for (_, class, count) in counts {
         let (total, sizes, methods) = by_name.entry(class.op.name()).or_default();
         total.add(*count);
-        *sizes.entry(class.size).or_default() += count.calls;
+        let calls = sizes.entry(class.size).or_default();
+        *calls = calls.saturating_add(count.calls);
         methods.extend(class.method.name());
     }
     let operations =
@@ -113,11 +116,7 @@ fn operations<'a>(counts: impl Iterator<Item = &'a Counted>) -> Vec<Operation> {
     operations.collect()
 }
 
-fn communicator(
-    joined: &Joined,
-    counts: &[Counted],
-    signatures: &FxHashMap<u32, Signature>,
-) -> Communicator {
+fn communicator(joined: &Joined, counts: &[Counted], disagreement: Option<String>) -> Communicator {
     let timed = joined.members.iter().filter(|(_, member)| member.timed.0 > 0);
     let means: BTreeMap<_, _> =
         timed.map(|(&rank, member)| (rank, member.timed.1 / member.timed.0 as f64)).collect();
@@ -132,7 +131,7 @@ fn communicator(
         alltoalls_in_sends: alltoalls.map(|count| count.calls).sum(),
         slowest_rank: quickest.filter(|_| means.len() > 1),
         mean_us_by_rank: means,
-        disagreement: disagreement(joined, signatures),
+        disagreement,
     }
 }
 

@@ -7,7 +7,7 @@ use collsynth_model::Kind;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use crate::call::Op;
+use crate::call::{Op, Parts};
 use crate::communicator::Joined;
 use crate::finish::Counted;
 use crate::member::{Class, Count};
@@ -27,13 +27,13 @@ pub fn matrices(joined: &[Joined], counts: &[Vec<Counted>]) -> Vec<Matrix> {
     let mut matrices = BTreeMap::<_, (bool, BTreeMap<(u32, u32), (f64, u64)>)>::new();
     for (joined, counts) in joined.iter().zip(counts) {
         let mut alike = FxHashMap::<_, Count>::default();
-        for &(rank, Class { op, other, method, .. }, count) in
+        for &(rank, Class { op, other, method, parts, .. }, count) in
             counts.iter().filter(|(_, class, _)| class.op != Op::Recv)
         {
-            alike.entry((rank, op, other, method.algorithm())).or_default().add(count);
+            alike.entry((rank, op, other, method.algorithm(), parts)).or_default().add(count);
         }
-        for ((rank, op, other, algorithm), count) in alike {
-            let row = row(joined, rank, op, other, algorithm);
+        for ((rank, op, other, algorithm, parts), count) in alike {
+            let row = row(joined, rank, op, other, algorithm, parts);
             for name in ["all", op.name()] {
                 let (estimate, pairs) = matrices.entry(name).or_default();
                 *estimate |= row.is_guess || joined.is_guess;
@@ -41,7 +41,7 @@ pub fn matrices(joined: &[Joined], counts: &[Vec<Counted>]) -> Vec<Matrix> {
                     let ends = (joined.numbers.of(rank), joined.numbers.of(peer));
                     let (bytes, transfers) = pairs.entry(ends).or_default();
                     *bytes += share * count.bytes as f64;
-                    *transfers += count.calls;
+                    *transfers = transfers.saturating_add(count.calls);
                 }
             }
         }
@@ -56,7 +56,14 @@ pub fn matrices(joined: &[Joined], counts: &[Vec<Counted>]) -> Vec<Matrix> {
     matrices.collect()
 }
 
-fn row(joined: &Joined, rank: u32, op: Op, other: Option<u32>, algorithm: Option<&str>) -> Row {
+fn row(
+    joined: &Joined,
+    rank: u32,
+    op: Op,
+    other: Option<u32>,
+    algorithm: Option<&str>,
+    parts: Parts,
+) -> Row {
     let (ranks, root) = (f64::from(joined.ranks), other.unwrap_or(0));
     let direct = |shares: Vec<_>, is_guess| Row { shares, is_guess };
     let is_too_large = joined.ranks > MOST_RANKS_ALL_TO_ALL;
@@ -77,9 +84,12 @@ fn row(joined: &Joined, rank: u32, op: Op, other: Option<u32>, algorithm: Option
         Op::Collective(Kind::Allreduce) => on_rings(&|_| 2.0 * (ranks - 1.0) / ranks),
         Op::Collective(Kind::Broadcast) => on_rings(&|next| f64::from(next != root)),
         Op::Collective(Kind::Reduce) => on_rings(&|_| f64::from(rank != root)),
-        Op::Collective(Kind::Alltoall) => {
-            direct(to_all(), joined.members[&rank].has_uneven_alltoalls || is_too_large)
+        Op::Collective(Kind::Alltoall) if parts == Parts::Listed => {
+            let bytes = &joined.members[&rank].listed_parts;
+            let total: f64 = bytes.iter().sum();
+            direct((0..).zip(bytes.iter().map(|part| part / total)).collect(), false)
         }
+        Op::Collective(Kind::Alltoall) => direct(to_all(), parts != Parts::Equal || is_too_large),
         Op::Collective(Kind::Gather) => direct(vec![(root, 1.0 / ranks)], false),
         Op::Collective(Kind::Scatter) => {
             direct(if rank == root { to_all() } else { Vec::new() }, false)

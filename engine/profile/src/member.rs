@@ -1,11 +1,12 @@
 //! What one rank has done in one communicator.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use collsynth_model::Kind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::call::{Call, Method, Op, size_class};
+use crate::call::{Call, Method, Op, Parts, size_class};
 
 /// Tells GPUs apart, as far as the input does.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,6 +30,13 @@ pub struct Class {
     pub other: Option<u32>,
     pub size: u64,
     pub method: Method,
+    pub parts: Parts,
+}
+
+impl Class {
+    pub fn of(&Call { op, other, size, method, parts, .. }: &Call) -> Self {
+        Self { op, other, size: size_class(size), method, parts }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -39,7 +47,7 @@ pub struct Count {
 
 impl Count {
     pub fn add(&mut self, other: Count) {
-        self.calls += other.calls;
+        self.calls = self.calls.saturating_add(other.calls);
         self.bytes = self.bytes.saturating_add(other.bytes);
     }
 
@@ -58,6 +66,9 @@ pub struct Routes {
     pub tree: BTreeMap<u64, Vec<u32>>,
 }
 
+/// In a sequence, a call that agrees with any other.
+pub const NOT_COMPARED: u32 = u32::MAX;
+
 #[derive(Default)]
 pub struct Member {
     pub gpu: Gpu,
@@ -66,15 +77,17 @@ pub struct Member {
     /// Equal on all ranks of the communicator.
     pub id: Option<String>,
     /// The job's rank of each of the communicator's.
-    pub job_ranks: Option<Vec<u32>>,
+    pub job_ranks: Option<Arc<[u32]>>,
     pub routes: Routes,
     pub counts: FxHashMap<Class, Count>,
     /// The alltoalls among its sends and receives, by size class.
     pub alltoalls: BTreeMap<u64, Count>,
-    /// Some alltoall has sent unequal parts, which are counted as if they were equal.
-    pub has_uneven_alltoalls: bool,
-    /// Its collectives in order, each as the number of its signature.
+    /// The bytes for each rank, over its alltoalls whose parts are listed.
+    pub listed_parts: Vec<f64>,
+    /// Its collectives in order, each as the number of its signature, or `NOT_COMPARED`.
     pub sequence: Vec<u32>,
+    /// How many calls came before `sequence`, where the input numbers them and holds the last.
+    pub calls_before: Option<u64>,
     /// Whether `sequence` starts with the communicator's first call.
     pub has_start: bool,
     /// The collectives that have a duration, and their total.
@@ -94,9 +107,8 @@ pub struct OpenGroup {
 
 impl Member {
     pub fn add(&mut self, call: &Call) {
-        let &Call { op, size, other, method, group, .. } = call;
-        let class = Class { op, other, size: size_class(size), method };
-        self.counts.entry(class).or_default().add_call(size);
+        let &Call { op, size, other, group, .. } = call;
+        self.counts.entry(Class::of(call)).or_default().add_call(size);
         if let Op::Collective(_) = op {
             self.close_group();
             call.duration_us.inspect(|us| self.timed = (self.timed.0 + 1, self.timed.1 + us));
@@ -131,11 +143,12 @@ impl Member {
         (self.open.sends, self.open.sent_bytes) = (0, 0);
     }
 
-    /// The calls that a plan could serve, by collective, root and size class.
+    /// The calls that a plan could serve, by collective, root and size class. Unequal parts go as
+    /// sends and receives, which no plan serves.
     pub fn needs(&self) -> FxHashMap<(Kind, u32, u64), Count> {
         let mut needs = FxHashMap::<_, Count>::default();
         for (class, &count) in &self.counts {
-            if let Op::Collective(kind) = class.op {
+            if let (Op::Collective(kind), Parts::Equal) = (class.op, class.parts) {
                 needs.entry((kind, class.other.unwrap_or(0), class.size)).or_default().add(count);
             }
         }

@@ -12,6 +12,8 @@ pub struct Workload {
     pub operations: Vec<Operation>,
     pub skipped_lines: u64,
     pub dropped_calls: u64,
+    /// What looks like communication but is not counted: how often each name occurs.
+    pub left_out: BTreeMap<String, u64>,
     /// What the inputs lack.
     pub notes: Vec<&'static str>,
     pub gpus: u32,

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::ReadError;
 use crate::Profile;
 use crate::call::{Call, Method, Op};
-use crate::member::{Gpu, Member};
+use crate::member::Gpu;
 
 #[derive(Deserialize)]
 struct Line<'a> {
@@ -94,22 +94,12 @@ pub fn read(profile: &mut Profile, text: &[u8]) -> Result<(), ReadError> {
              its dumps. So counts may be too low, and ranks are not compared.",
         );
     }
-    let key = (format!("{} {}", header.id, header.n_ranks), header.rank);
-    let member = match profile.named.get(&key) {
-        Some(&member) => member,
-        None => {
-            let member = profile.add_member(Member {
-                gpu: Gpu { host: host.into(), pid: Some(pid), device: None },
-                ranks: header.n_ranks,
-                rank: Some(header.rank),
-                id: Some(header.id.into()),
-                has_start: true,
-                ..Member::default()
-            })?;
-            *profile.named.entry(key).or_insert(member)
-        }
-    };
-    profile.add(member, call, is_captured);
+    let gpu = || Gpu { host: host.into(), pid: Some(pid), device: None };
+    let member = profile.named_member((header.id, header.n_ranks, header.rank), gpu)?;
+    profile.add(member, &call);
+    if is_captured {
+        profile.compare(member, &call);
+    }
     Ok(())
 }
 

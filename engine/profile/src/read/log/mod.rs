@@ -1,15 +1,20 @@
 //! `NCCL_DEBUG` logs. Writers share a file, so a record may start anywhere in a line, or be torn.
 
+mod cursor;
+mod writers;
+
 use std::sync::LazyLock;
 
 use itertools::Itertools;
 use memchr::memmem::Finder;
 use rustc_hash::FxHashMap;
 
+use self::cursor::{Cursor, split_tail};
+use self::writers::{Writer, Writers, member};
 use super::ReadError;
 use crate::Profile;
-use crate::call::{Call, MAX_BYTES, MAX_COMMUNICATOR_RANKS, Method, Op, size_class};
-use crate::member::{Gpu, Member, Routes};
+use crate::call::{Call, MAX_BYTES, Method, Op, size_class};
+use crate::member::{Member, Routes};
 
 const INFO: &[u8] = b" NCCL INFO ";
 const CALL: &[u8] = b"opCount";
@@ -22,41 +27,16 @@ const MOST_CHANNELS: u64 = 128;
 /// It lasts from file to file, since one process's log may be cut into several.
 #[derive(Default)]
 pub struct LogState {
-    /// By the communicator's address, which processes may have in common.
-    members: FxHashMap<u64, Vec<usize>>,
-    /// By address too: the last call's writer as it was written, its ranks, and its member.
-    last_calls: FxHashMap<u64, (Vec<u8>, u32, usize)>,
+    writers: Writers,
     /// By host, process and thread: what has been logged of a communicator that is still being set up.
     routes: FxHashMap<(Vec<u8>, u64, u64), Routes>,
-}
-
-/// The `host:pid:tid [device]` before a message. Other output may stick to the front of the host.
-#[derive(Clone, Copy)]
-struct Writer<'a> {
-    text: &'a [u8],
-    host: &'a [u8],
-    pid: u64,
-    thread: u64,
-    device: u64,
-}
-
-impl Writer<'_> {
-    fn key(&self) -> (Vec<u8>, u64, u64) {
-        (self.host.to_vec(), self.pid, self.thread)
-    }
-
-    fn drives(&self, gpu: &Gpu) -> bool {
-        gpu.pid.is_none_or(|known| known == self.pid)
-            && (self.host.ends_with(gpu.host.as_bytes())
-                || gpu.host.as_bytes().ends_with(self.host))
-    }
 }
 
 pub fn read(profile: &mut Profile, line: &[u8]) -> Result<(), ReadError> {
     let mut mention = CALL_FINDER.find(line);
     if mention.is_none() {
         for at in INFO_FINDER.find_iter(line) {
-            if let Some(writer) = writer(&line[..at]) {
+            if let Some(writer) = Writer::before(&line[..at]) {
                 other_message(profile, writer, Cursor(&line[at + INFO.len()..]))?;
             }
         }
@@ -66,8 +46,9 @@ pub fn read(profile: &mut Profile, line: &[u8]) -> Result<(), ReadError> {
         let mut rest = Cursor(&line[at + CALL.len()..]);
         match call(&line[..at], &mut rest) {
             Some((before, address, ranks, call)) => {
-                let member = caller(profile, before, address, ranks)?;
-                profile.add(member, call, true);
+                let member = member(profile, Writer::before(before), (address, ranks), |_| false)?;
+                profile.add(member, &call);
+                profile.compare(member, &call);
             }
             None => (is_torn, rest) = (true, Cursor(&line[at + CALL.len()..])),
         }
@@ -97,79 +78,6 @@ fn call<'a>(before: &'a [u8], rest: &mut Cursor) -> Option<(&'a [u8], u64, u32, 
     Some((before.strip_suffix(INFO).unwrap_or_default(), address, ranks, call))
 }
 
-fn writer(text: &[u8]) -> Option<Writer<'_>> {
-    let mut rest = text;
-    let mut number_before = |end: &[u8]| {
-        let digits;
-        (rest, digits) = split_tail(rest.strip_suffix(end)?, u8::is_ascii_digit);
-        Cursor(digits).number(10)
-    };
-    let (device, thread, pid) = (number_before(b"]")?, number_before(b" [")?, number_before(b":")?);
-    let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'.');
-    let (before, mut host) = split_tail(rest.strip_suffix(b":")?, is_in_name);
-    // A terminal's code, such as the `ESC[0m` that ends a colour, runs up to its first letter.
-    if split_tail(before, |byte| byte.is_ascii_digit() || *byte == b';').0.ends_with(b"\x1b[") {
-        host = &host[host.iter().position(u8::is_ascii_alphabetic).map_or(0, |last| last + 1)..];
-    }
-    let text = &text[rest.len() - 1 - host.len()..];
-    Some(Writer { text, host, pid, thread, device })
-}
-
-fn split_tail(text: &[u8], belongs: impl Fn(&u8) -> bool) -> (&[u8], &[u8]) {
-    text.split_at(text.iter().rposition(|byte| !belongs(byte)).map_or(0, |last| last + 1))
-}
-
-/// The member that made a call. Most come from the writer of the last one at their address.
-fn caller(
-    profile: &mut Profile,
-    before: &[u8],
-    address: u64,
-    ranks: u32,
-) -> Result<usize, ReadError> {
-    if let Some((text, last_ranks, index)) = profile.log.last_calls.get(&address)
-        && *last_ranks == ranks
-        && before.ends_with(text)
-    {
-        return Ok(*index);
-    }
-    let writer = writer(before);
-    let index = member(profile, writer, address, ranks)?;
-    if let Some(writer) = writer {
-        profile.log.last_calls.insert(address, (writer.text.to_vec(), ranks, index));
-    }
-    Ok(index)
-}
-
-fn member(
-    profile: &mut Profile,
-    writer: Option<Writer>,
-    address: u64,
-    ranks: u32,
-) -> Result<usize, ReadError> {
-    let is_it = |&index: &usize| {
-        let Member { gpu, ranks: known_ranks, .. } = &profile.members[index];
-        *known_ranks == ranks && writer.is_none_or(|writer| writer.drives(gpu))
-    };
-    let known =
-        profile.log.members.get(&address).and_then(|members| members.iter().copied().rfind(is_it));
-    let index = known.map_or_else(|| new_member(profile, address, ranks), Ok)?;
-    let gpu = &mut profile.members[index].gpu;
-    if let Some(writer) =
-        writer.filter(|writer| gpu.pid.is_none() || writer.host.len() < gpu.host.len())
-    {
-        let host = String::from_utf8_lossy(writer.host).into_owned();
-        *gpu = Gpu { host, pid: Some(writer.pid), device: gpu.device.or(Some(writer.device)) };
-    }
-    Ok(index)
-}
-
-fn new_member(profile: &mut Profile, address: u64, ranks: u32) -> Result<usize, ReadError> {
-    let index = profile.add_member(Member { ranks, ..Member::default() })?;
-    profile.log.members.entry(address).or_default().push(index);
-    profile.log.last_calls.remove(&address);
-    Ok(index)
-}
-
 struct Init {
     address: u64,
     rank: u32,
@@ -185,27 +93,23 @@ fn other_message(profile: &mut Profile, writer: Writer, message: Cursor) -> Resu
     if let Some((op, size, method)) = tuning(message) {
         profile.methods.insert((Some(writer.pid), op, size_class(size)), method);
     } else if let Some(init) = init(message) {
-        let mut index = member(profile, Some(writer), init.address, init.ranks)?;
         // A new communicator may get the address of one that has been destroyed.
-        if !profile.members[index].counts.is_empty() && profile.members[index].has_start {
-            new_member(profile, init.address, init.ranks)?;
-            index = member(profile, Some(writer), init.address, init.ranks)?;
-        }
+        let is_over = |member: &Member| !member.counts.is_empty() && member.has_start;
+        let index = member(profile, Some(writer), (init.address, init.ranks), is_over)?;
         let id_of_split = init.split.and_then(|(parent, part)| {
-            let mut parents =
-                profile.log.members.get(&parent)?.iter().map(|&it| &profile.members[it]);
-            Some(format!("{}/{part}", parents.rfind(|it| writer.drives(&it.gpu))?.id.as_ref()?))
+            let parent = &profile.members[profile.log.writers.known(writer, parent)?];
+            Some(format!("{}/{part}", parent.id.as_ref()?))
         });
         let member = &mut profile.members[index];
         (member.rank, member.has_start) = (Some(init.rank), true);
         member.gpu.device = init.device.or(member.gpu.device);
         member.id = init.id.or(id_of_split).or(member.id.take());
         if init.is_complete {
-            member.routes = profile.log.routes.remove(&writer.key()).unwrap_or_default();
+            member.routes = profile.log.routes.remove(&writer.thread()).unwrap_or_default();
         }
     } else if ["Channel ", "Ring ", "Trees "].iter().any(|it| message.0.starts_with(it.as_bytes()))
     {
-        note_routes(profile.log.routes.entry(writer.key()).or_default(), message);
+        note_routes(profile.log.routes.entry(writer.thread()).or_default(), message);
     }
     Ok(())
 }
@@ -222,8 +126,12 @@ fn tuning(mut message: Cursor) -> Option<(Option<Op>, u64, Method)> {
     Some((op, size, Method::new(algorithm, str::from_utf8(message.after(" proto ")?.word()).ok()?)))
 }
 
-/// `[NAME] comm P rank R nranks N cudaDev D [nvmlDev D] ... [commId ID] - Init START|COMPLETE`.
+/// `[[Rank R]] [NAME] comm P rank R nranks N cudaDev D [nvmlDev D] ... [commId ID] - Init START|COMPLETE`.
 fn init(mut message: Cursor) -> Option<Init> {
+    if message.after("[Rank ").is_some() {
+        message.rank()?;
+        message.after("] ")?;
+    }
     if message.0.starts_with(b"nccl") {
         message.word();
         message.after(" ")?;
@@ -242,7 +150,9 @@ fn init(mut message: Cursor) -> Option<Init> {
     // Newer ones give it none at all.
     let split = || {
         let parent = Cursor(field("parent")?.as_bytes()).address()?;
-        Some((parent, format!("{}/{}", field("splitCount")?, field("color")?)))
+        // NCCL 2.29.2 renamed it.
+        let number = field("childCount").or(field("splitCount"))?;
+        Some((parent, format!("{number}/{}", field("color")?)))
     };
     let is_complete = stage.starts_with("COMPLETE");
     Some(Init { address, rank, ranks, device, id, split: split(), is_complete })
@@ -273,58 +183,4 @@ fn note_routes(routes: &mut Routes, mut message: Cursor) -> Option<()> {
         }
     }
     Some(())
-}
-
-/// Each byte's value as a digit. A table has no branches, which addresses would mispredict.
-const DIGITS: [u8; 256] = {
-    let (mut digits, mut byte) = ([u8::MAX; 256], 0u8);
-    while byte.is_ascii() {
-        if let Some(digit) = (byte as char).to_digit(16) {
-            digits[byte as usize] = digit as u8;
-        }
-        byte += 1;
-    }
-    digits
-};
-
-/// The unread rest of a message.
-#[derive(Clone, Copy)]
-struct Cursor<'a>(&'a [u8]);
-
-impl<'a> Cursor<'a> {
-    #[inline(always)]
-    fn after(&mut self, text: &str) -> Option<&mut Self> {
-        self.0 = self.0.strip_prefix(text.as_bytes())?;
-        Some(self)
-    }
-
-    #[inline(always)]
-    fn number(&mut self, radix: u64) -> Option<u64> {
-        let (mut length, mut value) = (0, 0u64);
-        for digit in self.0.iter().map(|&byte| u64::from(DIGITS[usize::from(byte)])) {
-            if digit >= radix {
-                break;
-            }
-            (length, value) = (length + 1, value.wrapping_mul(radix).wrapping_add(digit));
-        }
-        self.0 = &self.0[length..];
-        (1..=16).contains(&length).then_some(value)
-    }
-
-    #[inline(always)]
-    fn rank(&mut self) -> Option<u32> {
-        self.number(10)
-            .filter(|&rank| rank <= MAX_COMMUNICATOR_RANKS.into())
-            .map(|rank| rank as u32)
-    }
-
-    fn address(&mut self) -> Option<u64> {
-        if self.after("(nil)").is_some() { Some(0) } else { self.after("0x")?.number(16) }
-    }
-
-    fn word(&mut self) -> &'a [u8] {
-        let word;
-        (word, self.0) = self.0.split_at(memchr::memchr(b' ', self.0).unwrap_or(self.0.len()));
-        word
-    }
 }
