@@ -1,7 +1,7 @@
 //! What the server knows: a plan for a class that no staged job covers, and how plans have done in
 //! other jobs. Rank 0 asks its node's agent, and all go by the answer.
 
-use collsynth_model::{PlanId, Request, format_size};
+use collsynth_model::{PlanId, format_size};
 use collsynth_proto::v1;
 use collsynth_runtime::{Cached, digest};
 use serde::{Deserialize, Serialize};
@@ -24,8 +24,7 @@ pub enum Known {
 }
 
 fn conditions(machine: &Machine, class: &Class) -> v1::Conditions {
-    let software =
-        format!("{} {} {}", machine.software, machine.has_shared_process(), machine.most_blocks);
+    let software = format!("{} {}", machine.conditions(), machine.most_blocks);
     let mut calls = format!("{} up to {}", class.kind, format_size(class.size));
     if class.kind.sums() {
         calls += &format!(", {} {}", class.operator.name(), class.data_type.name());
@@ -46,10 +45,8 @@ pub fn offer(
         return Ok(None);
     }
     let ask = || {
-        let (topology, collective) =
-            (machine.topology.clone().ok()?, machine.collective(class).ok()?);
         let offer = agent::offer(v1::OfferPlanRequest {
-            request: Some((&Request::new(topology, collective, class.size).ok()?).into()),
+            request: Some((&machine.request(class).ok()?).into()),
             conditions: Some(conditions(machine, class)),
             prefer_plans: SETTINGS.as_ref().is_ok_and(|settings| settings.prefer_plans),
             ..Default::default()

@@ -1,6 +1,8 @@
 //! What a communicator runs on: its ranks' GPUs, their nodes, and which of them share memory.
 
-use collsynth_model::{Collective, CollectiveError, Rank, Topology};
+use std::error::Error;
+
+use collsynth_model::{Collective, CollectiveError, Rank, Request, Topology};
 use collsynth_runtime::cuda::{Gpu, made};
 use collsynth_runtime::{Area, Settings, build_digest};
 use itertools::Itertools;
@@ -50,7 +52,7 @@ pub struct Machine {
     pub staged: Option<StagedJob>,
     /// What a measured time depends on, beside the plan.
     pub hardware: String,
-    pub software: String,
+    software: String,
     pub software_in_words: String,
 }
 
@@ -109,6 +111,15 @@ impl Machine {
         }
     }
 
+    pub fn request(&self, class: &Class) -> Result<Request, Box<dyn Error>> {
+        Ok(Request::new(self.topology.clone()?, self.collective(class)?, class.size)?)
+    }
+
+    /// What a race's times depend on, beside the hardware, the plan and the calls.
+    pub fn conditions(&self) -> String {
+        format!("{} {}", self.software, self.has_shared_process())
+    }
+
     pub fn find_staged(&self, class: &Class) -> Option<Staged> {
         self.staged.as_ref()?.find(class, self)
     }
@@ -142,7 +153,7 @@ impl Machine {
         }
     }
 
-    pub fn has_shared_process(&self) -> bool {
+    fn has_shared_process(&self) -> bool {
         !self.members.iter().map(|member| member.process).all_unique()
     }
 }

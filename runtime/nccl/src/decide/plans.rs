@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use collsynth_model::{Collective, Kind, Plan, PlanId, Program, Rank, Request};
+use collsynth_model::{Kind, Plan, PlanId, Program, Rank};
 use collsynth_proto::{decode_plan, decode_program, encode_plan, v1};
 use collsynth_renumber::{permuted_program, renumbered};
 use collsynth_runtime::{
@@ -181,18 +181,13 @@ impl Finder<'_> {
         }
     }
 
-    fn collective(&self) -> Result<Collective, Box<dyn Error>> {
-        Ok(self.machine.collective(self.class)?)
-    }
-
     fn made_here(&mut self) -> Result<Candidate, NoPlan> {
-        let topology = self.machine.topology.clone().map_err(NoPlan::Meant)?;
+        let topology = self.machine.topology.as_ref().map_err(|why| NoPlan::Meant(why.clone()))?;
         if self.plans {
             self.budget.plan(topology.gpus()).map_err(NoPlan::Meant)?;
         }
-        let (blocks, size) = (self.machine.most_blocks, self.class.size);
-        let request = self.collective().and_then(|it| Ok(Request::new(topology, it, size)?));
-        let request = request.map_err(trouble("there is no plan"))?;
+        let blocks = self.machine.most_blocks;
+        let request = self.machine.request(self.class).map_err(trouble("there is no plan"))?;
         let key = format!("{} {} {blocks}", build_digest(), request.key());
         let quick = || quick_for_job(&request, blocks).map(|plan| encode_plan(&plan));
         let file = Cached::new("plans", &[key.as_bytes()]).get_or_make(quick);
@@ -259,7 +254,7 @@ impl Finder<'_> {
     fn lower(&self, program: &Verified<Program>) -> Result<Form<Lowered>, Box<dyn Error>> {
         let Self { machine, rank, .. } = *self;
         let (proved, has_legs) = (program.properties(), program.legs.is_some());
-        if program.collective != self.collective()? {
+        if program.collective != machine.collective(self.class)? {
             return Err("it is for another collective".into());
         }
         // NCCL has no alltoall in place.

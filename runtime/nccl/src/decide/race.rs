@@ -48,7 +48,7 @@ impl Times {
 }
 
 pub fn verdicts(machine: &Machine, plan: &str, class: &Class) -> Cached {
-    let key = format!("{} {} {plan} {class:?}", machine.software, machine.has_shared_process());
+    let key = format!("{} {plan} {class:?}", machine.conditions());
     Cached::new("verdicts", &[machine.hardware.as_bytes(), key.as_bytes()])
 }
 
