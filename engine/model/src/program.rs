@@ -9,7 +9,7 @@
 
 use std::fmt;
 
-use crate::{Burst, Collective, Legs, Peers, Rank};
+use crate::{Burst, Collective, Kind, Legs, Peers, Rank};
 
 pub const MAX_TILE_BYTES: u32 = 1 << 30;
 
@@ -293,6 +293,12 @@ impl Program {
     /// Whether it keeps to MSCCL's model.
     pub fn is_plain(&self) -> bool {
         self.legs.is_none() && self.blocks().all(|(_, block)| block.is_plain())
+    }
+
+    /// Whether a job can do without its being right in place. NCCL has no alltoall in place, and one
+    /// on legs would need all its data in scratch.
+    pub fn is_never_called_in_place(&self) -> bool {
+        !self.in_place && self.legs.is_some() && self.collective.kind() == Kind::Alltoall
     }
 
     /// The messages that a connection holds before its sender must wait.

@@ -3,7 +3,7 @@
 //! Such a plan is out of place, and has `either_placement`, `keeps_input` and `same_sum_order`. Its
 //! blocks, FIFOs and scratch fit the job's room at any size, and it is priced as it runs.
 
-use collsynth_model::{Kind, Plan, Program, Protocol, Request};
+use collsynth_model::{Plan, Program, Protocol, Request};
 use collsynth_target::{Pricing, Target, TargetError, fit, has_legs, in_job};
 use collsynth_verify::{Verified, verify};
 
@@ -46,13 +46,11 @@ fn checked(plan: Verified<Plan>, target: &dyn Target) -> Result<Verified<Plan>, 
 /// The plan's program, with a tile with which a job can run it.
 fn fitted(plan: &Verified<Plan>, target: &dyn Target) -> Result<Program, TargetError> {
     let (mut program, properties) = (plan.program.clone(), plan.properties());
-    // NCCL has no alltoall in place. Across a network it would need all its data in scratch.
-    let is_never_in_place = program.legs.is_some() && program.collective.kind() == Kind::Alltoall;
     let conditions = [
         (program.legs.is_some() == has_legs(&plan.request, target), "it reaches across a network"),
         (properties.keeps_input, "it overwrites its input"),
         (
-            properties.either_placement || is_never_in_place && !program.in_place,
+            properties.either_placement || program.is_never_called_in_place(),
             "it is right only if all ranks call in place, or none does",
         ),
         (properties.same_sum_order, "its ranks add in different orders"),

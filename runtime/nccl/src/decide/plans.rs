@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use collsynth_model::{Kind, Plan, PlanId, Program, Rank};
+use collsynth_model::{Plan, PlanId, Program, Rank};
 use collsynth_proto::{decode_plan, decode_program, encode_plan, v1};
 use collsynth_renumber::{permuted_program, renumbered};
 use collsynth_runtime::{
@@ -50,6 +50,7 @@ pub struct Candidate {
     pub content: String,
     /// Of a plan that was made here, if a server may have banned its program.
     pub marks: Vec<i64>,
+    pub runs_in_place: bool,
     stage: Stage,
     averages_floats: bool,
     averages_integers: bool,
@@ -244,6 +245,7 @@ impl Finder<'_> {
             id: content.clone(),
             content,
             marks: Vec::new(),
+            runs_in_place: !program.is_never_called_in_place(),
             stage: Stage::Lowered(form),
             averages_floats: legs_average.unwrap_or_else(|| averages_in_place(&program)),
             averages_integers: legs_average.unwrap_or(true),
@@ -257,9 +259,7 @@ impl Finder<'_> {
         if program.collective != machine.collective(self.class)? {
             return Err("it is for another collective".into());
         }
-        // NCCL has no alltoall in place.
-        let is_never_in_place = has_legs && self.class.kind == Kind::Alltoall && !program.in_place;
-        if !((proved.either_placement || is_never_in_place)
+        if !((proved.either_placement || program.is_never_called_in_place())
             && proved.keeps_input
             && proved.same_sum_order)
         {

@@ -4,7 +4,7 @@
 
 use std::error::Error;
 
-use collsynth_model::{Collective, Kind};
+use collsynth_model::Collective;
 use collsynth_proto::{news, v1};
 use collsynth_runtime::cuda::{Borrowed, Stream, is_done, made};
 use collsynth_runtime::tables::PACK_BYTES;
@@ -161,8 +161,7 @@ impl Race<'_, '_> {
             output: call.output + output_start as u64 * part_bytes,
             ..call
         };
-        // NCCL has no alltoall in place, and neither have legs.
-        let runs_in_place = class.kind != Kind::Alltoall || self.plan.legs().is_none();
+        let runs_in_place = self.plan.runs_in_place;
         let (stream, whole) = (&self.memory.stream, call.size(self.ranks) as usize);
         let mut result = |runner, placed: Call| {
             // SAFETY: each of the two buffers holds `whole` bytes, in which every placement fits.

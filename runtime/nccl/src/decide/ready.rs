@@ -25,6 +25,7 @@ pub struct Ready {
     /// Whether it is for groups in lockstep.
     pub is_tied: bool,
     pub permit: Arc<Permit>,
+    pub runs_in_place: bool,
     loaded: Arc<Form<Loaded>>,
     /// For Simple and for LL. A size at which LL would need too many messages runs as Simple.
     kernels: [Option<Kernels>; 2],
@@ -40,8 +41,14 @@ pub fn prepare(
 ) -> Result<Ready, Stop> {
     let loaded = session.confirm(candidate.load(memory)).map_err(Stop::of_class_only)?;
     let permit = Permit::new(candidate.held(), machine.venue(session, class));
-    let mut ready =
-        Ready { class: *class, is_tied: session.groups > 1, permit, loaded, kernels: [None; 2] };
+    let mut ready = Ready {
+        class: *class,
+        is_tied: session.groups > 1,
+        permit,
+        runs_in_place: candidate.runs_in_place,
+        loaded,
+        kernels: [None; 2],
+    };
     let (gpu, launches) = (memory.gpu, ready.extremes(memory, trial, session.comm.identity.ranks));
     let load = move || {
         let (mut kernels, _relaxed) = ([None; 2], crate::chain::Relaxed::new(gpu));
