@@ -8,6 +8,7 @@ mod divide;
 mod error;
 mod job;
 mod methods;
+mod plain;
 mod range;
 mod search;
 pub mod sketch;
@@ -17,10 +18,11 @@ mod waves;
 pub use error::SynthesisError;
 pub use job::{quick_for_job, refit_for_job};
 pub use methods::{METHODS, Method};
+pub use plain::as_plain;
 pub use range::{Stretch, cover, sizes_to_cover};
 pub use search::{Effort, Ending, Search, Trace};
 pub use stages::{
-    as_plain, check, deep_with, is_finished, plan_schedule, quick, quick_with_trace, runners_up,
+    check, deep_with, is_finished, plan_schedule, quick, quick_with_trace, runners_up,
 };
 
 /// Rises whenever the methods or the simulator change, so that cached plans get another search.

@@ -2,15 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use collsynth_model::{Kind, Plan, Request, Runtime, Schedule, Sketch};
+use collsynth_model::{Kind, Plan, Request, Schedule, Sketch};
 use collsynth_renumber::{canonical_request, permuted_program, permuted_schedule};
 use collsynth_target::bound::Limit;
 use collsynth_target::{
-    MOST_TRANSFERS, Pricing, Target, TargetError, check_transfers, has_legs, plain_targets, prove,
-    target_of,
+    MOST_TRANSFERS, Pricing, Target, TargetError, check_transfers, has_legs, prove, target_of,
 };
 use collsynth_verify::{Verified, verify};
-use itertools::Itertools;
 
 use crate::SynthesisError;
 use crate::methods::{Given, Lockstep, METHODS, Method, Overlay, Rails};
@@ -18,8 +16,6 @@ use crate::search::{Effort, Ending, Found, Search, Trace};
 
 /// A plan within this factor of its bound is not searched further.
 const FINISHED: f64 = 1.01;
-/// The same for one that is only compiled again, to be exported.
-const NEAR_ENOUGH: f64 = 1.2;
 
 /// Refuses what none of `methods` will take, without searching.
 pub fn check(methods: &[&dyn Method], request: &Request) -> Result<(), SynthesisError> {
@@ -168,35 +164,6 @@ pub fn plan_schedule(
     let mut search = Search::new(Pricing::new(request, target_of(request.runtime)), Effort::LEAST);
     search.keeps_schedules = true;
     Ok(verify(compile_given(search, schedule, method)?).map_err(TargetError::from)?)
-}
-
-/// The plan with a program that MSCCL XML can express. One of bursts or legs is compiled again: for
-/// `runtime` if that can run it, and otherwise for our kernel. Where there is no schedule, or one with more
-/// peers than either has blocks, the quick stage makes another.
-pub fn as_plain(plan: &Plan, runtime: Option<Runtime>) -> Result<Plan, SynthesisError> {
-    let has_other_form =
-        plan.program.legs.is_some() || plan.layout.bursts && plan.schedule.is_some();
-    if !has_other_form || plan.program.collective.is_in_lockstep() {
-        return Ok(plan.clone());
-    }
-    let request_for = |runtime| Request { runtime, method: None, ..plan.request.clone() };
-    let compiled = plain_targets(runtime).filter_map(|(runtime, target)| {
-        let request = Request { sketch: None, ..request_for(runtime) };
-        let search = Search::new(Pricing::new(&request, target), Effort::QUICK);
-        Some(compile_given(search, plan.schedule.clone()?, &plan.method))
-    });
-    let planned = plain_targets(runtime).collect_vec().into_iter().map(|(runtime, target)| {
-        Ok(first_plan(&request_for(runtime), target, Effort::QUICK)?.0.into_inner())
-    });
-    let fits = |it: &Result<_, _>| !matches!(it, Err(SynthesisError::BeyondLimits(..)));
-    let first = compiled.chain(planned.clone()).find_or_last(fits).expect("there is a target")?;
-    // A schedule that was picked for its few groups may load the links badly.
-    let is_picked = plan.program.legs.is_some()
-        && (&plan.request.method, &plan.request.sketch) == (&None, &None)
-        && METHODS.iter().any(|method| method.name() == plan.method);
-    let is_worth_another = is_picked && first.predicted_us > NEAR_ENOUGH * first.bound_us;
-    let other = is_worth_another.then(|| planned.flatten().next()).flatten();
-    Ok(other.filter(|other| other.score < first.score).unwrap_or(first))
 }
 
 pub(crate) fn compile_given(
