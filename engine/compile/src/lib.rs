@@ -188,8 +188,7 @@ pub fn compile(
         check(schedule, topology)?;
         let shorter = options.one_shot.then(|| one_shot(schedule, topology)).flatten();
         let schedule = shorter.as_ref().unwrap_or(schedule);
-        let lane_chunks = schedule.collective.parts() as u64 * u64::from(schedule.chunks);
-        check_chunks(lane_chunks * u64::from(options.lanes))?;
+        check_chunks(schedule.buffer_chunks() * u64::from(options.lanes))?;
         let (moves, placed) = place::place(schedule, topology, options)?;
         let ranks = bursts::emit(schedule, &moves, &placed, options)?;
         return Ok(Program { ranks, ..outline(schedule, options.lanes) });
@@ -243,7 +242,7 @@ pub fn check(schedule: &Schedule, topology: &Topology) -> Result<(), CompileErro
     if ranks != gpus {
         return Err(CompileError::Ranks { ranks, gpus });
     }
-    let buffer_chunks = collective.parts() as u64 * u64::from(schedule.chunks);
+    let buffer_chunks = schedule.buffer_chunks();
     let all_chunks = collective.addresses() as u64 * u64::from(schedule.chunks);
     check_chunks(buffer_chunks)?;
     if all_chunks > u32::MAX.into() {

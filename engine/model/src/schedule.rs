@@ -35,6 +35,11 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// The chunks of the longer of input and output.
+    pub fn buffer_chunks(&self) -> u64 {
+        self.collective.parts() as u64 * u64::from(self.chunks)
+    }
+
     pub fn steps(&self) -> u32 {
         self.transfers.iter().map(|transfer| transfer.step + 1).max().unwrap_or(0)
     }

@@ -2,7 +2,7 @@
 //! are open.
 
 use collsynth_compile::{Options, Round};
-use collsynth_model::{Peers, Protocol};
+use collsynth_model::Protocol;
 use collsynth_simulate::Costs;
 use collsynth_target::Pricing;
 use collsynth_target::bound::time_us;
@@ -45,7 +45,7 @@ struct Rounds<'a> {
 
 impl<'a> Rounds<'a> {
     fn of(pricing: &'a Pricing<'a>, candidate: &'a Candidate) -> Option<Self> {
-        let fits = pricing.has_bursts() && candidate.traffic.most_peers() <= Peers::MOST;
+        let fits = candidate.fits_bursts(pricing);
         fits.then(|| Self { pricing, candidate, rounds: candidate.traffic.rounds() })
     }
 

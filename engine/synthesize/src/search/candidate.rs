@@ -24,9 +24,9 @@ pub struct Candidate {
 
 impl Candidate {
     pub fn new(pricing: &Pricing, schedule: Schedule) -> Self {
-        let Request { topology, collective, .. } = pricing.request;
+        let topology = &pricing.request.topology;
         let traffic = Traffic::of(&schedule, topology);
-        let buffer_chunks = collective.parts() as f64 * f64::from(schedule.chunks);
+        let buffer_chunks = schedule.buffer_chunks() as f64;
         Self {
             link_us: time_us(pricing.request, buffer_chunks / traffic.busiest_link),
             latency_us: least_time_us(topology, traffic.steps(), pricing.target.costs()),
@@ -41,10 +41,16 @@ impl Candidate {
         }
     }
 
+    /// Whether the target has bursts here, and one block can have all of a rank's peers.
+    pub fn fits_bursts(&self, pricing: &Pricing) -> bool {
+        pricing.has_bursts() && self.traffic.most_peers() <= Peers::MOST
+    }
+
     /// The same schedule with a hop less, if the target can run that.
     pub fn as_one_shot(&self, pricing: &Pricing) -> Option<Self> {
-        let fits = pricing.has_bursts() && self.traffic.most_peers() <= Peers::MOST;
-        let shorter = fits.then(|| one_shot(&self.schedule, &pricing.request.topology))??;
+        let shorter = self
+            .fits_bursts(pricing)
+            .then(|| one_shot(&self.schedule, &pricing.request.topology))??;
         Some(Self {
             schedule: self.schedule.clone(),
             method: self.method,

@@ -177,7 +177,7 @@ impl<'a> Phased<'a> {
     }
 
     fn buffer_chunks(&self) -> f64 {
-        self.pricing.request.collective.parts() as f64 * f64::from(self.candidate.schedule.chunks)
+        self.candidate.schedule.buffer_chunks() as f64
     }
 
     fn chunk_bytes(&self, split: u32) -> f64 {
