@@ -3,33 +3,17 @@
 use collsynth_compile::Options;
 use collsynth_formats::msccl_xml::{Dialect, MOST_ELEMENTS, MOST_RANKS, check_loads, has_kind};
 use collsynth_model::{Program, Request, Runtime, graph};
-use collsynth_simulate::{CostTable, GpuCosts};
+use collsynth_simulate::{CostTable, NCCL_COSTS};
 use collsynth_verify::verify;
 
 use crate::{LARGEST_MESSAGE, Limits, MOST_BLOCKS, Target, TargetError, check_transfers};
 
-/// They run on NCCL's primitives, and have not been measured apart from it.
-static COSTS: CostTable = CostTable {
-    volta: GpuCosts::new(7.8, 0.35, 5.0, 20.0, 3.25),
-    ampere: GpuCosts::new(7.8, 0.35, 5.0, 20.0, 6.0),
-    ada: GpuCosts::new(4.3, 0.2, 3.5, 20.0, 6.0),
-    hopper: GpuCosts::new(4.3, 0.2, 3.5, 40.0, 10.0),
-    blackwell: GpuCosts::new(7.1, 0.65, 5.0, 45.0, 14.0),
-    wait_us: 0.25,
-    block_start_us: 0.08,
-    fence_us: 1.0,
-    wide_step: 1.0,
-    tile_steps: 0.0,
-    simple_launch_us: 1.8,
-    is_our_kernel: false,
-    cuts_messages: true,
-};
-
 pub struct Msccl(pub Runtime);
 
 impl Target for Msccl {
+    /// They run on NCCL's primitives, and have not been measured apart from it.
     fn costs(&self) -> &'static CostTable {
-        &COSTS
+        &NCCL_COSTS
     }
 
     fn limits(&self) -> Limits {
