@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use bytemuck::Zeroable;
-use collsynth_model::{Block, Buffer, Burst, Op, Peers, Program, Slot, Step, StepRef};
+use collsynth_model::{Block, Buffer, Burst, Memory, Op, Peers, Program, Slot, Step, StepRef};
 
 use crate::lower::{BlockId, Connection, Needs};
 use crate::pages::{Counted, Counter, Move, Page, Pager, Port};
@@ -28,6 +28,8 @@ pub struct BlockLowering<'a> {
     pub needs: &'a Needs,
     pub connections: &'a [Connection],
     pub id: BlockId,
+    /// The rank's memory if input and output are one buffer.
+    pub in_place: Memory,
     /// The steps of this rank that another waits for.
     pub awaited: &'a HashSet<StepRef>,
     /// By the peers' places in the block's lists.
@@ -108,9 +110,8 @@ impl BlockLowering<'_> {
         let destination = step.op.writes_destination().then(|| step.destination.plus(chunk));
         let (mut from, mut to) = (self.side(source), self.side(destination));
         to.accumulates = (step.op == Op::Reduce).into();
-        if step.op == Op::Copy
-            && source.map(|s| self.in_place(s)) == destination.map(|d| self.in_place(d))
-        {
+        let in_place = |slot| self.in_place.locate(slot);
+        if step.op == Op::Copy && source.map(in_place) == destination.map(in_place) {
             (from.same_in_place, to.same_in_place) = (1, 1);
         }
         let mut senders = next_chunk(&mut self.incoming, step.senders(), number);
@@ -136,17 +137,6 @@ impl BlockLowering<'_> {
             Some(Slot { buffer: Buffer::Scratch, index }) => (area::SCRATCH, 0, index),
         };
         Side { area, part, chunk, own_place: NO_PLACE, ..Side::zeroed() }
-    }
-
-    /// The slot's name if input and output are one buffer.
-    fn in_place(&self, slot: Slot) -> Slot {
-        let (input_start, output_start) = self.program.collective.in_place_starts(self.id.0);
-        let start = match slot.buffer {
-            Buffer::Input => input_start,
-            Buffer::Output => output_start,
-            Buffer::Scratch => return slot,
-        };
-        Slot { buffer: Buffer::Output, index: start as u32 * self.program.chunks + slot.index }
     }
 }
 

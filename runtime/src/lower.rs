@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use collsynth_model::{Block, Buffer, Collective, Kind, Op, Program, Protocol, Rank, Step};
+use collsynth_model::{Block, Buffer, Collective, Kind, Memory, Op, Program, Protocol, Rank, Step};
 use collsynth_verify::Verified;
 
 use crate::LINE_BYTES;
@@ -91,7 +91,6 @@ impl Lowered {
         let (collective, connections) =
             (program.collective.clone(), connections(program, fifo_depth));
         let most = |of: &dyn Fn(&Connection) -> u64| connections.iter().map(of).max().unwrap_or(0);
-        let scratch_chunks = program.ranks.iter().map(|rank| rank.scratch_chunks).max();
         let needs = Needs {
             chunks: program.chunks,
             tile_bytes: program.tile_bytes.into(),
@@ -101,7 +100,7 @@ impl Lowered {
             connections_of_a_pair: most(&|c| c.number as u64 + 1) as usize,
             fifo_depth,
             fifo_chunks: most(&|c| (c.first_chunk + c.slot_chunks * fifo_depth).into()),
-            scratch_chunks: scratch_chunks.unwrap_or(0).into(),
+            scratch_chunks: program.most_scratch_chunks().into(),
             spill_bytes: spill_bytes(&collective, program.chunks.into()),
             low_latency,
         };
@@ -200,12 +199,13 @@ fn pages(
         let blocks = &program.ranks[rank].blocks[..];
         let steps = blocks.iter().flat_map(|block| &block.steps);
         let awaited: &HashSet<_> = &steps.filter_map(|step| step.after).collect();
+        let in_place = Memory::of(&program.collective, program.chunks, true, rank);
         let lower = |(index, block): (usize, &Block)| {
             let Block { receive_from, send_to, channel, .. } = block;
             let incoming = receive_from.iter().map(|&from| end((from, rank, *channel))).collect();
             let outgoing = send_to.iter().map(|&to| end((rank, to, *channel))).collect();
             let id = (rank, index);
-            BlockLowering { program, needs, connections, id, awaited, incoming, outgoing }
+            BlockLowering { program, needs, connections, id, in_place, awaited, incoming, outgoing }
                 .pages(block)
         };
         if blocks.is_empty() { &idle } else { blocks }.iter().enumerate().map(lower).collect()
