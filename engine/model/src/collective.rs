@@ -8,109 +8,10 @@
 //! Groups *in lockstep* each run the same collective, and are planned as one. Each group has
 //! consecutive ranks, and addresses of its own.
 
-use std::fmt;
 use std::ops::Range;
-use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::{MAX_RANKS, Rank};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
-    Allgather,
-    ReduceScatter,
-    Allreduce,
-    Alltoall,
-    Broadcast,
-    Reduce,
-    Gather,
-    Scatter,
-    /// Rank r gets the sum of the inputs of ranks 0 to r.
-    Scan,
-    Custom,
-}
-
-impl Kind {
-    /// The collectives that NCCL has too.
-    pub const STANDARD: [Kind; 8] = [
-        Kind::Allgather,
-        Kind::ReduceScatter,
-        Kind::Allreduce,
-        Kind::Alltoall,
-        Kind::Broadcast,
-        Kind::Reduce,
-        Kind::Gather,
-        Kind::Scatter,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Kind::Allgather => "allgather",
-            Kind::ReduceScatter => "reduce-scatter",
-            Kind::Allreduce => "allreduce",
-            Kind::Alltoall => "alltoall",
-            Kind::Broadcast => "broadcast",
-            Kind::Reduce => "reduce",
-            Kind::Gather => "gather",
-            Kind::Scatter => "scatter",
-            Kind::Scan => "scan",
-            Kind::Custom => "custom",
-        }
-    }
-
-    /// Those that groups in lockstep can run as one.
-    pub const IN_LOCKSTEP: [Kind; 4] =
-        [Kind::Allgather, Kind::ReduceScatter, Kind::Allreduce, Kind::Alltoall];
-
-    /// Whether each result is a sum over all ranks.
-    pub fn sums(self) -> bool {
-        matches!(self, Kind::Allreduce | Kind::ReduceScatter | Kind::Reduce)
-    }
-
-    pub fn has_root(self) -> bool {
-        matches!(self, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter)
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-/// Takes our names, and NCCL's and MSCCL's: `ncclAllReduce`, `all_reduce`, `ReduceScatter`.
-impl FromStr for Kind {
-    type Err = CollectiveError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let letters = |name: &str| name.to_lowercase().replace(['-', '_', ' '], "");
-        let given = letters(text);
-        let given = match given.strip_prefix("nccl").unwrap_or(&given) {
-            "bcast" => "broadcast",
-            other => other,
-        };
-        let mut kinds = Kind::STANDARD.into_iter().chain([Kind::Scan]);
-        kinds
-            .find(|kind| letters(kind.name()) == given)
-            .ok_or_else(|| CollectiveError::Unknown(text.to_owned()))
-    }
-}
-
-/// A collective spelled out as tables, indexed by rank and then by part.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Custom {
-    pub name: String,
-    /// The address of each input part, or `None` for one that is not used.
-    pub inputs: Vec<Vec<Option<usize>>>,
-    pub outputs: Vec<Vec<Option<CustomOutput>>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CustomOutput {
-    pub address: usize,
-    /// In rising order.
-    pub contributors: Vec<Rank>,
-}
+use crate::{Custom, Kind, MAX_RANKS, Rank};
 
 /// The ranks whose inputs an output part sums, in rising order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -380,52 +281,6 @@ fn check_ranks(ranks: usize) -> Result<(), CollectiveError> {
     if (1..=MAX_RANKS).contains(&ranks) { Ok(()) } else { Err(CollectiveError::Ranks(ranks)) }
 }
 
-impl Custom {
-    fn check(&self) -> Result<(), String> {
-        if self.outputs.len() != self.inputs.len() {
-            return Err("inputs and outputs are given for different numbers of ranks".into());
-        }
-        let (input_parts, output_parts) = (self.inputs[0].len(), self.outputs[0].len());
-        if input_parts == 0 || output_parts == 0 {
-            return Err("a buffer has no parts".into());
-        }
-        let address_limit = self.inputs.len() * input_parts;
-        let mut held = rustc_hash::FxHashSet::default();
-        for (rank, (inputs, outputs)) in self.inputs.iter().zip(&self.outputs).enumerate() {
-            if (inputs.len(), outputs.len()) != (input_parts, output_parts) {
-                return Err(format!("the buffers of rank {rank} differ in length from rank 0's"));
-            }
-            for &address in inputs.iter().flatten() {
-                if address >= address_limit {
-                    return Err(format!("address {address} is above the number of input parts"));
-                }
-                if !held.insert((rank, address)) {
-                    return Err(format!("rank {rank} has two inputs at address {address}"));
-                }
-            }
-        }
-        for (rank, outputs) in self.outputs.iter().enumerate() {
-            let mut wanted = rustc_hash::FxHashSet::default();
-            for CustomOutput { address, contributors } in outputs.iter().flatten() {
-                if !wanted.insert(address) {
-                    return Err(format!("rank {rank} has two outputs at address {address}"));
-                }
-                if contributors.is_empty() || !contributors.is_sorted_by(|a, b| a < b) {
-                    return Err(format!(
-                        "the contributors to address {address} on rank {rank} must be \
-                         one or more ranks in rising order"
-                    ));
-                }
-                if let Some(other) = contributors.iter().find(|&&c| !held.contains(&(c, *address)))
-                {
-                    return Err(format!("rank {other} has no input at address {address}"));
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -479,24 +334,5 @@ mod tests {
         }
         assert!(Collective::in_lockstep(Kind::Broadcast, 6, 2).is_err());
         assert!([0, 4].iter().all(|&it| Collective::in_lockstep(Kind::Allgather, 6, it).is_err()));
-    }
-
-    #[test]
-    fn other_tools_spellings_are_understood() {
-        for name in ["reduce-scatter", "reduce_scatter", "ReduceScatter", "ncclReduceScatter"] {
-            assert_eq!(name.parse(), Ok(Kind::ReduceScatter));
-        }
-        assert_eq!("ncclBcast".parse(), Ok(Kind::Broadcast));
-        assert!("custom".parse::<Kind>().is_err());
-    }
-
-    #[test]
-    fn a_custom_output_needs_an_input_on_each_contributor() {
-        let output = CustomOutput { address: 0, contributors: vec![0, 1] };
-        let inputs = vec![vec![Some(0)], vec![None]];
-        let outputs = vec![vec![None], vec![Some(output)]];
-        let custom = Custom { name: "lopsided".into(), inputs, outputs };
-        let error = Collective::custom(custom).unwrap_err().to_string();
-        assert!(error.ends_with("rank 1 has no input at address 0"), "{error}");
     }
 }

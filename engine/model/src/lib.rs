@@ -5,9 +5,11 @@
 
 mod burst;
 mod collective;
+mod custom;
 mod fabric;
 pub mod graph;
 mod key;
+mod kind;
 mod legs;
 mod mark;
 mod memory;
@@ -26,9 +28,11 @@ mod verdict;
 mod wiring;
 
 pub use burst::{Burst, Peers};
-pub use collective::{Collective, CollectiveError, Contributors, Custom, CustomOutput, Kind};
+pub use collective::{Collective, CollectiveError, Contributors};
+pub use custom::{Custom, CustomOutput};
 pub use fabric::{Fabric, UnknownFabric};
 pub use key::*;
+pub use kind::Kind;
 pub use legs::{Leg, Legs, Move, Rail, Team};
 pub use mark::mix;
 pub use memory::Memory;
