@@ -17,6 +17,7 @@ mod nics;
 mod nodes;
 mod options;
 mod peer_access;
+mod picking;
 mod plausible;
 mod probed;
 mod prune;
