@@ -2,7 +2,7 @@
 //! sums them up. The argument is `times`, `methods`, `numberings` or `links`.
 
 #[path = "../../tests/system/tests/system/random.rs"]
-#[allow(dead_code)]
+#[expect(dead_code, reason = "`renumbered` does not tell where the root went")]
 mod random;
 
 use std::time::Duration;

@@ -82,7 +82,7 @@ impl Settings {
     /// Holds the settings, as JSON.
     pub const VARIABLE: &str = "COLLSYNTH_SETTINGS";
     /// As many as NCCL takes at most.
-    pub const DEFAULT_BLOCKS: usize = 32;
+    const DEFAULT_BLOCKS: usize = 32;
     pub const MOST_BLOCKS: usize = 64;
 
     /// Refuses a mistake before the job starts. This machine itself is not read: a job on one that

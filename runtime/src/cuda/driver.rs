@@ -16,7 +16,7 @@ pub type Handle = usize;
 #[derive(Clone, Copy)]
 pub struct IpcHandle(pub [u8; 64]);
 
-pub const NOT_READY: i32 = 600;
+const NOT_READY: i32 = 600;
 pub const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
 const NOT_SUPPORTED: i32 = 801;
 
