@@ -163,10 +163,7 @@ fn connections(program: &Program, depth: u32) -> Vec<Connection> {
     let mut connections = Vec::new();
     for (sender, block) in blocks(program) {
         for (place, &to) in block.send_to.iter().enumerate() {
-            let sending = block.bursts().filter(|burst| burst.receivers().has(place));
-            let Some(longest) = sending.clone().map(|burst| burst.chunks_to(place)).max() else {
-                continue;
-            };
+            let Some(longest) = block.messages_to(place).max() else { continue };
             let count = of_pair.entry((sender.0, to)).or_default();
             connections.push(Connection {
                 sender,
@@ -174,7 +171,7 @@ fn connections(program: &Program, depth: u32) -> Vec<Connection> {
                 number: *count,
                 slot_chunks: longest as u32,
                 first_chunk: chunks_into[to],
-                messages: sending.count() as u32,
+                messages: block.messages_to(place).count() as u32,
                 channel: block.channel,
             });
             *count += 1;

@@ -178,6 +178,16 @@ impl Block {
         std::iter::successors(Burst::at(&self.steps, 0), next)
     }
 
+    /// The chunks of each message that it sends to the peer at this place, in one tile.
+    pub fn messages_to(&self, place: usize) -> impl Iterator<Item = u64> {
+        self.bursts().map(move |burst| burst.chunks_to(place)).filter(|&chunks| chunks > 0)
+    }
+
+    /// The same for those that it receives.
+    pub fn messages_from(&self, place: usize) -> impl Iterator<Item = u64> {
+        self.bursts().map(move |burst| burst.chunks_from(place)).filter(|&chunks| chunks > 0)
+    }
+
     fn is_plain(&self) -> bool {
         self.send_to.len().max(self.receive_from.len()) <= 1
             && self.steps.iter().all(|step| !step.joins)

@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use collsynth_model::{
-    Block, Burst, LinkKind, Peers, Program, Rank, Resource, Step, Topology, mix,
-};
+use collsynth_model::{Block, LinkKind, Peers, Program, Rank, Resource, Step, Topology, mix};
 use rustc_hash::FxHashMap;
 
 use crate::costs::Costs;
@@ -74,7 +72,7 @@ fn in_order_of_work(program: &Program, topology: &Topology) -> Vec<Rank> {
     let sends =
         ends.filter(|end| end.1 < topology.gpus()).filter_map(|(from, to, block, place)| {
             let route = topology.route(from, to)?;
-            let chunks = Traffic::of(block, |burst| burst.chunks_to(place)).chunks;
+            let chunks = Traffic::of(block.messages_to(place)).chunks;
             route.uses.iter().for_each(|&(resource, _)| loads[resource] += chunks);
             Some((from, to, mix(route.bandwidth.to_bits() ^ route.latency_us.to_bits(), chunks)))
         });
@@ -110,9 +108,9 @@ struct Traffic {
 }
 
 impl Traffic {
-    fn of(block: &Block, chunks: impl Fn(Burst) -> u64) -> Self {
-        block.bursts().map(chunks).fold(Self::default(), |sum, chunks| Self {
-            messages: sum.messages + u64::from(chunks > 0),
+    fn of(messages: impl Iterator<Item = u64>) -> Self {
+        messages.fold(Self::default(), |sum, chunks| Self {
+            messages: sum.messages + 1,
             chunks: sum.chunks + chunks,
         })
     }
@@ -158,7 +156,7 @@ impl<'a> Placement<'a> {
                     first_incoming: placement.incoming.len() as u32,
                 });
                 for (place, &to) in block.send_to.iter().enumerate() {
-                    let sent = Traffic::of(block, |burst| burst.chunks_to(place));
+                    let sent = Traffic::of(block.messages_to(place));
                     let mut connection = Connection::default();
                     if sent.messages > 0 {
                         let to = Some(to).filter(|&to| to < ranks).ok_or(UNMATCHED)?;
@@ -173,7 +171,7 @@ impl<'a> Placement<'a> {
                     placement.connections.push(Connection { sender: index, chunks, ..connection });
                 }
                 for (place, &from) in block.receive_from.iter().enumerate() {
-                    let received = Traffic::of(block, |burst| burst.chunks_from(place));
+                    let received = Traffic::of(block.messages_from(place));
                     if received.messages > 0 {
                         let end = (index, placement.incoming.len(), received);
                         let earlier = receivers.insert((from, rank, block.channel), end);

@@ -81,7 +81,7 @@ impl Target for Kernel {
     }
 
     fn shorten_passes(&self, program: &mut Program) {
-        let slot_bytes = fifo_payload(program.protocol) / program.fifo_depth() as u64;
+        let slot_bytes = slot_bytes(program);
         if let Some(legs) = &mut program.legs {
             legs.pass_bytes = legs.pass_bytes.min(slot_bytes as u32 / legs.lanes.max(1));
         }
@@ -95,7 +95,7 @@ impl Target for Kernel {
             return most.map_or(u64::MAX, |most| most - most % packs);
         }
         let ranks = program.ranks.iter().filter(|_| self.in_job);
-        let slot_bytes = fifo_payload(program.protocol) / program.fifo_depth() as u64;
+        let slot_bytes = slot_bytes(program);
         let most = ranks.map(|rank| largest_tile(rank, slot_bytes)).min();
         most.map_or(u64::MAX, |most| most - most % LINE_BYTES)
     }
@@ -106,11 +106,15 @@ fn fifo_payload(protocol: Protocol) -> u64 {
     if protocol == Protocol::Simple { JOB_FIFO_BYTES } else { JOB_LL_FIFO_BYTES / 2 }
 }
 
+/// A rank's room for one message of each of its incoming connections.
+fn slot_bytes(program: &Program) -> u64 {
+    fifo_payload(program.protocol) / program.fifo_depth() as u64
+}
+
 /// `slot_bytes` must hold the longest message of each of the rank's incoming connections.
 fn largest_tile(rank: &RankProgram, slot_bytes: u64) -> u64 {
     let longest_messages = rank.blocks.iter().flat_map(|block| {
-        let longest = |place| block.bursts().map(|burst| burst.chunks_from(place)).max();
-        (0..block.receive_from.len()).filter_map(longest)
+        (0..block.receive_from.len()).filter_map(|place| block.messages_from(place).max())
     });
     let by_fifos = slot_bytes.checked_div(longest_messages.sum());
     let by_scratch = JOB_SCRATCH_BYTES.checked_div(rank.scratch_chunks.into());
