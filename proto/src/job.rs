@@ -38,6 +38,8 @@ pub fn predicted_us(binding: &v1::Binding) -> Option<f64> {
 pub struct Gain<'a> {
     pub predicted_us: f64,
     pub nccl_us: f64,
+    /// How many bindings have a prediction.
+    pub counted: usize,
     /// The sets that would gain from a promise of lockstep, each with what the first figure would then be.
     pub in_lockstep: Vec<(&'a str, f64)>,
 }
@@ -56,6 +58,7 @@ pub fn gain(job: &v1::Job) -> Option<Gain<'_>> {
     let mut gain = Gain {
         predicted_us: total(&predicted_us),
         nccl_us: total(&nccl_us),
+        counted: job.bindings.iter().filter_map(nccl_us).count(),
         in_lockstep: Vec::new(),
     };
     for (index, set) in (0..).zip(&job.spec.as_ref()?.group_sets).filter(|(_, set)| !set.lockstep) {

@@ -146,6 +146,7 @@ pub fn job_summary(job: &v1::JobSummary) -> Value {
         "ranks": job.ranks,
         "nodes": job.nodes,
         "ready_nodes": job.ready_nodes,
+        "nodes_without_agent": job.nodes_without_agent,
         "fallbacks": job.fallbacks,
         "create_time": job.create_time.map(|time| time.to_string()),
         "end_time": job.end_time.map(|time| time.to_string()),
@@ -183,7 +184,7 @@ pub fn job(job: &v1::Job) -> Value {
     };
     let mut object = job_summary(&job.summary.clone().unwrap_or_default());
     object["bindings"] = job.bindings.iter().filter_map(in_full).collect();
-    object["gain"] = json!(gain(job).map(|Gain { predicted_us, nccl_us, in_lockstep }| {
+    object["gain"] = json!(gain(job).map(|Gain { predicted_us, nccl_us, in_lockstep, .. }| {
         let of_set = |(set, us): (&str, f64)| json!({ "set": set, "predicted_us": us, "speedup": nccl_us / us });
         json!({
             "predicted_us": predicted_us,

@@ -200,7 +200,7 @@ pub fn jobs(jobs: &[v1::JobSummary]) -> Table {
             job.id.clone(),
             state_name(job.state().as_str_name()),
             job.ranks.to_string(),
-            format!("{} of {}", job.ready_nodes, job.nodes),
+            ready_nodes(job),
             format!("{} of {}", job.bindings - job.fallbacks, job.bindings),
             date(job.create_time),
             date(job.end_time),
@@ -210,6 +210,15 @@ pub fn jobs(jobs: &[v1::JobSummary]) -> Table {
     let header =
         &["job", "state", "ranks", "nodes ready", "bindings with plans", "created", "end", "team"];
     Table { header, rows: jobs.iter().map(row).collect() }
+}
+
+/// Nobody waits for a node without an agent, but it has no plans either.
+fn ready_nodes(job: &v1::JobSummary) -> String {
+    let staged = job.ready_nodes.saturating_sub(job.nodes_without_agent);
+    match job.nodes_without_agent {
+        0 => format!("{staged} of {}", job.nodes),
+        without => format!("{staged} of {} ({without} without an agent)", job.nodes),
+    }
 }
 
 /// Groups that are bound alike share a row.
@@ -248,9 +257,13 @@ pub fn bindings(job: &v1::Job) -> Table {
 
 pub fn gain(job: &v1::Job) -> Table {
     let mut rows = Vec::new();
-    if let Some(Gain { predicted_us, nccl_us, in_lockstep }) = job::gain(job) {
+    if let Some(Gain { predicted_us, nccl_us, counted, in_lockstep }) = job::gain(job) {
         let row = |label: String, us| vec![label, time(us), format!("{:.2}x", nccl_us / us)];
-        rows.extend([row("on NCCL alone".into(), nccl_us), row("as bound".into(), predicted_us)]);
+        let as_bound = match job.bindings.len() {
+            all if all == counted => "as bound".into(),
+            all => format!("as bound, counting only {counted} of {all} bindings"),
+        };
+        rows.extend([row("on NCCL alone".into(), nccl_us), row(as_bound, predicted_us)]);
         rows.extend(
             in_lockstep.into_iter().map(|(set, us)| row(format!("with --lockstep {set}"), us)),
         );
@@ -280,7 +293,10 @@ pub fn staging(job: &v1::Job) -> Table {
         .iter()
         .sorted_by_key(|it| (it.node.trim_end_matches(char::is_numeric), it.node.len()));
     let rows = stagings.map(|node| {
-        let state = state_name(node.state().as_str_name()).replace('_', " ");
+        let state = match node.state() {
+            v1::StagingState::NotNeeded => "none".into(),
+            state => state_name(state.as_str_name()),
+        };
         let state =
             if node.message.is_empty() { state } else { format!("{state}: {}", node.message) };
         let reasons = fallbacks.remove(node.node.as_str()).map(Vec::from_iter);

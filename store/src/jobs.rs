@@ -48,7 +48,8 @@ struct Summary {
     ended: bool,
     ranks: i32,
     nodes: i64,
-    ready_nodes: i64,
+    staged_nodes: i64,
+    nodes_without_agent: i64,
     bindings: i32,
     fallbacks: i32,
     created_at: DateTime<Utc>,
@@ -68,7 +69,8 @@ impl From<Summary> for v1::JobSummary {
             state: state.into(),
             ranks: row.ranks as u32,
             nodes: row.nodes as u32,
-            ready_nodes: row.ready_nodes as u32,
+            ready_nodes: (row.staged_nodes + row.nodes_without_agent) as u32,
+            nodes_without_agent: row.nodes_without_agent as u32,
             bindings: row.bindings as u32,
             fallbacks: row.fallbacks as u32,
             create_time: Some(SystemTime::from(row.created_at).into()),
@@ -81,9 +83,11 @@ macro_rules! select_summaries {
     ($rest:literal) => {
         sqlx::query_as::<_, Summary>(concat!(
             "select id, team, number, ends_at > now() as is_live, ended, ranks, bindings, fallbacks,
-                created_at, ends_at, nodes, ready_nodes
+                created_at, ends_at, nodes, staged_nodes, nodes_without_agent
             from jobs, lateral (
-                select count(*) as nodes, count(*) filter (where state = any($1)) as ready_nodes
+                select count(*) as nodes,
+                    count(*) filter (where state = ($1::integer[])[1]) as staged_nodes,
+                    count(*) filter (where state = ($1::integer[])[2]) as nodes_without_agent
                 from job_nodes where job = id
             ) nodes ",
             $rest

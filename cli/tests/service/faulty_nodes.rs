@@ -38,11 +38,6 @@ fn column(list: &Value, field: &str) -> Value {
     list.as_array().unwrap().iter().map(|it| it[field].clone()).collect()
 }
 
-fn text(server: &Server, arguments: &str) -> String {
-    let printed = String::from_utf8(server.run(arguments).stdout).unwrap();
-    printed.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
-}
-
 #[tokio::test]
 async fn problems_are_shown_filtered_and_counted() {
     let postgres = Postgres::start();
@@ -53,7 +48,7 @@ async fn problems_are_shown_filtered_and_counted() {
         (&shown["problems"], &shown["nics"][3]["bandwidth"]),
         (&json!(["NIC 3 is down"]), &json!(0.0))
     );
-    assert!(text(&server, "node show n3").contains("up NIC 5 carries 200 of 400 Gb/s"));
+    assert!(server.text("node show n3").contains("up NIC 5 carries 200 of 400 Gb/s"));
     assert_eq!(server.json("node show n1")["problems"], json!([]));
     assert!(server.refusal("node show n7", 2).contains("no node n7"));
 
@@ -103,7 +98,7 @@ async fn only_groups_that_gain_are_tied_and_only_with_the_promise() {
     assert_eq!((&apart["fallbacks"], &apart["gain"]["speedup"]), (&json!(16), &json!(1.0)));
     let offer = &apart["gain"]["with_lockstep"][0];
     assert!(offer["set"] == "dp" && offer["speedup"].as_f64() > Some(1.6), "{offer}");
-    assert!(text(&server, "job show apart").contains("with --lockstep dp"));
+    assert!(server.text("job show apart").contains("with --lockstep dp"));
     assert!(!agents[0].index("apart").to_string().contains("tied_groups"));
 
     let tied = server.json(&format!("job create tied {JOB} --lockstep dp --measure"));
@@ -114,7 +109,7 @@ async fn only_groups_that_gain_are_tied_and_only_with_the_promise() {
         (&offer["speedup"], &json!([]))
     );
     assert_eq!(server.json("cache stats")["entries"], 4);
-    let shown = text(&server, "job show tied");
+    let shown = server.text("job show tied");
     for words in [
         "dp 0-7 allgather",
         "the plan, in lockstep",

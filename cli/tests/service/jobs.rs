@@ -179,6 +179,29 @@ async fn what_cannot_have_a_plan_uses_nccl_and_says_why() {
 }
 
 #[tokio::test]
+async fn a_node_without_an_agent_is_not_shown_as_ready() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "");
+    let _agent = Agent::start(&server.url, "a", "-t dgx1").await;
+    let alone = create_job(&server, "alone", "stranger:0-3");
+    // A scheduler that waits for `ready_nodes` must not wait for it.
+    assert_eq!((&alone["ready_nodes"], &alone["nodes_without_agent"]), (&1.into(), &1.into()));
+    create_job(&server, "sound", "a:4-7");
+    server.json("job create half --ranks a,stranger:0-3 --tp 4 --need tp:allreduce:1M --budget 0s");
+    for (command, words) in [
+        ("job show alone", "alone live 4 0 of 1 (1 without an agent) 0 of 1 "),
+        ("job show alone", "stranger none: no agent has registered stranger UNKNOWN_NODE"),
+        ("job show half", "as bound, counting only 1 of 2 bindings "),
+        ("job list", "half live 8 1 of 2 (1 without an agent) "),
+        ("job list", "sound live 4 1 of 1 1 of 1 "),
+    ] {
+        let shown = server.text(command);
+        assert!(shown.contains(words), "no `{words}` in {shown}");
+    }
+    assert!(!server.text("job show sound").contains("counting only"));
+}
+
+#[tokio::test]
 async fn groups_that_share_a_nic_are_each_priced_with_their_share() {
     let postgres = Postgres::start();
     let server = Server::on(&postgres, "");

@@ -50,12 +50,10 @@ async fn the_pages_lead_from_the_overview_to_a_job_and_a_plans_picture() {
     );
     assert_eq!(browser.texts("#agents td")[..2], ["a", "8"]);
     assert!(!browser.overflows_at(400));
+    assert_eq!(browser.texts("#jobs td")[3], "1 of 2 (1 without an agent)");
     browser.click("#jobs a");
     browser.wait_until("document.querySelector('#bindings a')");
-    assert_eq!(
-        browser.texts("#nodes td")[3..],
-        ["gone", "not needed: <img src=x>", "UNKNOWN_NODE"]
-    );
+    assert_eq!(browser.texts("#nodes td")[3..], ["gone", "none: <img src=x>", "UNKNOWN_NODE"]);
     browser.click("#bindings a");
     browser.wait_until("document.querySelector('svg')");
     assert_eq!(browser.texts("h1"), ["allreduce on 4 ranks"]);

@@ -144,6 +144,12 @@ impl Server {
         serde_json::from_slice(&output.stdout).unwrap()
     }
 
+    /// What a command prints, with one space between columns.
+    pub fn text(&self, arguments: &str) -> String {
+        let printed = String::from_utf8(self.run(arguments).stdout).unwrap();
+        printed.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
+    }
+
     /// What a command that must end with this status says on stderr.
     pub fn refusal(&self, arguments: &str, status: i32) -> String {
         let output = self.run(arguments);
