@@ -27,6 +27,20 @@ pub fn used_plan(binding: &v1::Binding) -> Option<UsedPlan<'_>> {
     Some((&plan.id, &binding.group_ranks))
 }
 
+/// The size that a binding's plan is tuned for: the power of two in the middle of its range.
+pub fn tuned_size(binding: &v1::Binding) -> u64 {
+    if binding.min_size == binding.max_size {
+        return binding.min_size;
+    }
+    let power = |size: u64| size.next_power_of_two().ilog2();
+    1 << (power(binding.min_size) + power(binding.max_size)).div_ceil(2)
+}
+
+/// The size that the times of a binding's plan are for. A request's size is rounded up.
+pub fn priced_size(binding: &v1::Binding) -> Option<u64> {
+    binding.plan.as_ref().map(|_| tuned_size(binding).next_power_of_two())
+}
+
 /// The time of one call, on the plan or on NCCL, whichever the group uses.
 pub fn predicted_us(binding: &v1::Binding) -> Option<f64> {
     let plan = binding.plan.as_ref()?;

@@ -4,7 +4,7 @@ use collsynth_model::Kind;
 use serde_json::{Value, json};
 
 use crate::WireEnum;
-use crate::job::{Gain, gain, parts_of, tie_of};
+use crate::job::{Gain, gain, parts_of, priced_size, tie_of};
 use crate::v1;
 use crate::v1::run::Ending;
 use collsynth_model::Runtime;
@@ -172,6 +172,7 @@ pub fn job(job: &v1::Job) -> Value {
         object["set"] = json!(set.name);
         object["ranks"] = json!(group.ranks);
         object["plan"] = json!(bound.plan.as_ref().map(plan));
+        object["priced_size"] = json!(priced_size(bound));
         object["tied_groups"] = json!(tie_of(set, bound).map(|tie| &tie.groups));
         Some(object)
     };

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use collsynth_model::{Runtime, format_size};
 
-use collsynth_proto::job::{self, Gain, parts_of, tie_of};
+use collsynth_proto::job::{self, Gain, parts_of, priced_size, tie_of};
 use collsynth_proto::objects::{hit_rate, kind_name, runtime_name, state_name};
 use collsynth_proto::v1::run::Ending;
 use collsynth_proto::{is_in_progress, v1};
@@ -241,6 +241,7 @@ pub fn bindings(job: &v1::Job) -> Table {
             collective_name(kind_name(need.kind), need.root, need.in_place).join(", "),
             sizes.collect::<Vec<_>>().join(" to "),
             plan.map_or(NOTHING.into(), |plan| format!("{:.12}", plan.id)),
+            priced_size(binding).map_or(NOTHING.into(), format_size),
             plan.map_or(NOTHING.into(), |plan| time(plan.predicted_us)),
             plan.and_then(|plan| plan.nccl_us).map_or(NOTHING.into(), time),
             match (&binding.fallback, tie_of(set, binding)) {
@@ -250,8 +251,17 @@ pub fn bindings(job: &v1::Job) -> Table {
             },
         ])
     });
-    let header =
-        &["set", "groups", "need", "sizes", "plan", "predicted", "NCCL, predicted", "runs on"];
+    let header = &[
+        "set",
+        "groups",
+        "need",
+        "sizes",
+        "plan",
+        "priced at",
+        "predicted",
+        "NCCL, predicted",
+        "runs on",
+    ];
     Table { header, rows: rows.collect() }
 }
 
@@ -268,7 +278,7 @@ pub fn gain(job: &v1::Job) -> Table {
             in_lockstep.into_iter().map(|(set, us)| row(format!("with --lockstep {set}"), us)),
         );
     }
-    Table { header: &["one call of each need", "predicted", "predicted gain"], rows }
+    Table { header: &["one call at each priced size", "predicted", "predicted gain"], rows }
 }
 
 /// For each node, the reasons for which groups with a rank on it use NCCL.

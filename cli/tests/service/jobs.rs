@@ -202,6 +202,24 @@ async fn a_node_without_an_agent_is_not_shown_as_ready() {
 }
 
 #[tokio::test]
+async fn a_bindings_times_come_with_the_size_that_they_are_for() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "");
+    let _agent = Agent::start(&server.url, "a", "-t dgx1").await;
+    let needs = "--need allreduce:64K..1M --need allgather:3M";
+    let job = server.json(&format!("job create j --ranks a:0-3 {needs} --budget 0s"));
+    let shown = server.text("job show j");
+    assert!(shown.contains("sizes plan priced at predicted"), "{shown}");
+    for (at, sizes, priced) in [(0, "64 KiB to 1 MiB", "256 KiB"), (1, "3 MiB", "4 MiB")] {
+        let binding = &job["bindings"][at];
+        let id = binding["plan"]["id"].as_str().unwrap();
+        assert!(shown.contains(&format!("{sizes} {id:.12} {priced} ")), "{shown}");
+        let entry = server.json(&format!("cache show {id}"));
+        assert_eq!(binding["priced_size"], entry["size"]);
+    }
+}
+
+#[tokio::test]
 async fn groups_that_share_a_nic_are_each_priced_with_their_share() {
     let postgres = Postgres::start();
     let server = Server::on(&postgres, "");

@@ -75,6 +75,8 @@ class Binding:
     min_size: int
     max_size: int
     plan: Plan | None
+    priced_size: int | None = None
+    """The size that the plan's times are for."""
     fallback: str | None
     """Why the group uses NCCL, if it does."""
 

@@ -7,6 +7,7 @@ use collsynth_model::{
     Collective, Kind, MAX_RANKS, NO_PEER_ACCESS, Request, RequestError, Runtime, Topology,
     TopologyError,
 };
+use collsynth_proto::job::tuned_size;
 use collsynth_proto::{WireEnum, v1};
 use collsynth_renumber::canonical;
 use collsynth_store::Registered;
@@ -15,7 +16,6 @@ use itertools::Itertools;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-use super::spec::tuned_size;
 use super::ties::{self, TieWish};
 use crate::Shared;
 use crate::sources::read_node;

@@ -26,15 +26,6 @@ pub fn runtime(spec: &v1::JobSpec) -> Result<Runtime, Status> {
     Runtime::from_wire(spec.runtime).map_err(invalid)
 }
 
-/// The size that a binding's plan is tuned for: the power of two in the middle of its range.
-pub fn tuned_size(binding: &v1::Binding) -> u64 {
-    if binding.min_size == binding.max_size {
-        return binding.min_size;
-    }
-    let power = |size: u64| size.next_power_of_two().ilog2();
-    1 << (power(binding.min_size) + power(binding.max_size)).div_ceil(2)
-}
-
 /// The bindings have neither a plan nor a fallback yet. Those of one group follow each other.
 pub fn empty_bindings(
     spec: &v1::JobSpec,

@@ -3,13 +3,12 @@
 use std::collections::HashMap;
 
 use collsynth_model::{Collective, Kind, Request, Topology};
-use collsynth_proto::job::predicted_us;
+use collsynth_proto::job::{predicted_us, tuned_size};
 use collsynth_proto::{WireEnum, v1};
 use collsynth_topology::{ClusterNetwork, Member};
 use itertools::Itertools;
 
 use super::groups::Placed;
-use super::spec::tuned_size;
 
 /// No plan is believed to gain less than this, so no smaller promise is worth a synthesis.
 const LEAST_GAIN: f64 = 1.1;
