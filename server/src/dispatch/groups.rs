@@ -1,21 +1,18 @@
 //! From a job's groups to the few requests that they come down to.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use collsynth_model::{
-    Collective, Kind, MAX_RANKS, NO_PEER_ACCESS, Request, RequestError, Runtime, Topology,
-    TopologyError,
+    Kind, NO_PEER_ACCESS, Request, RequestError, Runtime, Topology, TopologyError,
 };
 use collsynth_proto::job::tuned_size;
 use collsynth_proto::{WireEnum, v1};
-use collsynth_renumber::canonical;
 use collsynth_store::Registered;
 use collsynth_topology::{ClusterNetwork, Member, Node, number_domains};
 use itertools::Itertools;
 use prost::Message;
-use sha2::{Digest, Sha256};
 
+use super::numberings::Numbering;
 use super::ties::{self, TieWish};
 use crate::Shared;
 use crate::sources::read_node;
@@ -167,52 +164,6 @@ impl<'a> Cluster<'a> {
     }
 }
 
-/// A group's topology in its canonical numbering, in which the root is rank 0.
-pub struct Numbering {
-    pub topology: Topology,
-    hash: [u8; 32],
-    pub group_ranks: Vec<u32>,
-}
-
-/// Those found lately. That takes seconds for thousands of ranks, which the next such job is spared.
-pub struct Numberings(quick_cache::sync::Cache<([u8; 32], Option<usize>), Arc<Numbering>, Routes>);
-
-#[derive(Clone)]
-struct Routes;
-
-impl<Key> quick_cache::Weighter<Key, Arc<Numbering>> for Routes {
-    fn weight(&self, _: &Key, numbering: &Arc<Numbering>) -> u64 {
-        // A small numbering's links weigh more than its routes.
-        numbering.topology.gpus().pow(2).max(1000) as u64
-    }
-}
-
-impl Default for Numberings {
-    fn default() -> Self {
-        // With so few items expected there is one shard, so one numbering may take all the room.
-        Self(quick_cache::sync::Cache::with_weighter(32, 3 * MAX_RANKS.pow(2) as u64, Routes))
-    }
-}
-
-impl Numberings {
-    pub fn of(&self, topology: &Topology, root: Option<usize>) -> Arc<Numbering> {
-        let find = || {
-            let canonical = canonical(topology, root);
-            Ok::<_, std::convert::Infallible>(Arc::new(Numbering {
-                hash: hash(&canonical.topology),
-                group_ranks: canonical.original.iter().map(|&rank| rank as u32).collect(),
-                topology: canonical.topology,
-            }))
-        };
-        let Ok(numbering) = self.0.get_or_insert_with(&(hash(topology), root), find);
-        numbering
-    }
-}
-
-fn hash(topology: &Topology) -> [u8; 32] {
-    Sha256::digest(v1::Topology::from(topology).encode_to_vec()).into()
-}
-
 /// A numbering's hash, the collective, the size, and whether it is in place.
 type Question = ([u8; 32], Kind, u64, bool);
 
@@ -252,15 +203,13 @@ impl Requests {
         // The library runs one program for both placements, since each rank picks its own.
         let in_place = in_place && self.runtime != Runtime::Agent;
         let found = self.found.entry((numbering.hash, kind, size, in_place)).or_insert_with(|| {
-            let collective = Collective::new(kind, numbering.topology.gpus(), 0)
-                .expect("the spec has been checked");
-            let request = Request::new(numbering.topology.clone(), collective, size);
-            let request = request.map_err(|error| match error {
-                RequestError::Topology(TopologyError::Disconnected { from, to }) => {
-                    Refusal::NoPath(from, to)
-                }
-                other => Refusal::Other(other.to_string()),
-            })?;
+            let request =
+                numbering.request(kind, size).map_err(|error| match error.downcast_ref() {
+                    Some(&RequestError::Topology(TopologyError::Disconnected { from, to })) => {
+                        Refusal::NoPath(from, to)
+                    }
+                    _ => Refusal::Other(error.to_string()),
+                })?;
             let request = Request { in_place, runtime: self.runtime, ..request }.at(size);
             if request.lacks_peer_access() {
                 return Err(Refusal::Other(NO_PEER_ACCESS.into()));

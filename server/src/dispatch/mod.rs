@@ -3,6 +3,7 @@
 mod agents;
 mod groups;
 mod jobs;
+mod numberings;
 mod offers;
 mod reports;
 mod rewiring;
@@ -18,7 +19,7 @@ use collsynth_proto::v1::dispatch_server::Dispatch;
 use collsynth_store::{Error, JobFilter, NodeFilter};
 use tonic::{Request, Response, Status};
 
-pub use self::groups::Numberings;
+pub use self::numberings::Numberings;
 use crate::access::{caller_of, identity_of};
 use crate::arguments::{
     check_line, check_name, cut_page, number_token, page_size, token_of_number,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use collsynth_model::{Collective, PlanId, Request};
+use collsynth_model::{PlanId, Request};
 use collsynth_proto::v1;
 use collsynth_store::{Contender, Entry};
 use tonic::{Code, Status};
@@ -25,7 +25,14 @@ impl Shared {
         let conditions = checked(call.conditions)?;
         let message = call.request.ok_or_else(|| invalid("the request is missing"))?;
         let ((request, _), shared) = (self.resolve(message).await?, self.clone());
-        let (request, ranks) = self.compute(move || shared.in_canonical_order(request)).await?;
+        let renumber = move || {
+            let Request { topology, collective, size, .. } = request;
+            let root = collective.kind().has_root().then(|| collective.root());
+            let numbering = shared.numberings.of(&topology, root);
+            let request = numbering.request(collective.kind(), size).map_err(invalid)?;
+            Ok((request, numbering.group_ranks.clone()))
+        };
+        let (request, ranks) = self.compute(renumber).await?;
         let mut entry =
             self.enter_resolved(&request, self.demand(self.budget(None)?, caller)).await?;
         self.count_request(&entry);
@@ -50,16 +57,6 @@ impl Shared {
             }
             Err(refusal) => v1::OfferPlanResponse { refusal, ..Default::default() },
         })
-    }
-
-    /// With the rank that each has had.
-    fn in_canonical_order(&self, request: Request) -> Result<(Request, Vec<u32>), Status> {
-        let (kind, gpus) = (request.collective.kind(), request.topology.gpus());
-        let root = kind.has_root().then(|| request.collective.root());
-        let numbering = self.numberings.of(&request.topology, root);
-        let collective = Collective::new(kind, gpus, 0).map_err(invalid)?;
-        let request = Request::new(numbering.topology.clone(), collective, request.size);
-        Ok((request.map_err(invalid)?, numbering.group_ranks.clone()))
     }
 
     pub async fn verdict(
