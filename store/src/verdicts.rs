@@ -56,19 +56,14 @@ impl From<Row> for v1::Verdict {
     }
 }
 
-macro_rules! select_contenders {
-    ($rest:literal) => {
-        sqlx::query_as::<_, Contender>(concat!(
-            "select p.id, p.predicted_us, p.nccl_us as predicted_nccl_us, won,
-                v.nccl_us / v.plan_us as gain, coalesce((
-                    select measured_us > p.nccl_us from runs r
-                    where r.plan_id = p.id and device = 'cuda' and measured_size = e.size
-                    order by r.id desc limit 1
-                ), false) as ran_slowly
-            from plans p join entries e using (key)
-                left join verdicts v on (plan_id, software, calls) = (p.id, $2, $3) ",
-            $rest
-        ))
+/// Of the plan `p` of the entry `e`.
+macro_rules! ran_slowly {
+    () => {
+        "coalesce((
+            select measured_us > p.nccl_us from runs r
+            where r.plan_id = p.id and device = 'cuda' and measured_size = e.size
+            order by r.id desc limit 1
+        ), false) as ran_slowly"
     };
 }
 
@@ -105,6 +100,17 @@ impl Store {
         Ok(())
     }
 
+    pub async fn verdict_of_plan(
+        &self,
+        id: PlanId,
+        conditions: &v1::Conditions,
+    ) -> Result<Option<v1::Verdict>> {
+        let row = "select * from verdicts where plan_id = $1 and software = $2 and calls = $3";
+        let row = sqlx::query_as::<_, Row>(row).bind(id.0);
+        let row = row.bind(&conditions.software).bind(&conditions.calls);
+        Ok(row.fetch_optional(&self.pool).await?.map(Into::into))
+    }
+
     /// All of a plan's, newest first.
     pub async fn verdicts_of_plan(&self, id: PlanId) -> Result<Vec<v1::Verdict>> {
         let rows = "select * from verdicts where plan_id = $1 order by created_at desc";
@@ -130,20 +136,26 @@ impl Store {
         key: RequestKey,
         conditions: &v1::Conditions,
     ) -> Result<Vec<Contender>> {
-        let all =
-            select_contenders!("where key = $1 and usable and copy_of is null order by score");
+        let all = sqlx::query_as(concat!(
+            "select p.id, p.predicted_us, p.nccl_us as predicted_nccl_us, won,
+                v.nccl_us / v.plan_us as gain, ",
+            ran_slowly!(),
+            " from plans p join entries e using (key)
+                left join verdicts v on (plan_id, software, calls) = (p.id, $2, $3)
+            where key = $1 and usable and copy_of is null order by score"
+        ));
         let all = all.bind(key.0).bind(&conditions.software).bind(&conditions.calls);
         Ok(all.fetch_all(&self.pool).await?)
     }
 
-    pub async fn contender(
-        &self,
-        id: PlanId,
-        conditions: &v1::Conditions,
-    ) -> Result<Option<Contender>> {
-        let one = select_contenders!("where p.id = $1");
-        let one = one.bind(id.0).bind(&conditions.software).bind(&conditions.calls);
-        Ok(one.fetch_optional(&self.pool).await?)
+    /// See [`v1::GetVerdictResponse::ran_slowly`].
+    pub async fn ran_slowly(&self, id: PlanId) -> Result<bool> {
+        let slowly = sqlx::query_scalar(concat!(
+            "select ",
+            ran_slowly!(),
+            " from plans p join entries e using (key) where p.id = $1"
+        ));
+        Ok(slowly.bind(id.0).fetch_optional(&self.pool).await?.unwrap_or(false))
     }
 
     /// For those of these entries that have one, a plan that has won a race under any conditions.

@@ -67,12 +67,10 @@ impl Shared {
         let plan = call.plan.filter(v1::HeldPlan::is_sound);
         let plan = plan.ok_or_else(|| invalid("the plan needs a whole id"))?;
         let id = plan.id.parse().map_err(invalid)?;
-        let known = self.store.contender(id, &conditions).await.map_err(of_store)?;
-        let verdicts = self.store.verdicts_of_plan(id).await.map_err(of_store)?;
         Ok(v1::GetVerdictResponse {
             banned: !self.store.banned_among(&[&plan]).await.map_err(of_store)?.is_empty(),
-            verdict: verdicts.into_iter().find(|it| it.conditions.as_ref() == Some(&conditions)),
-            ran_slowly: known.is_some_and(|known| known.ran_slowly),
+            verdict: self.store.verdict_of_plan(id, &conditions).await.map_err(of_store)?,
+            ran_slowly: self.store.ran_slowly(id).await.map_err(of_store)?,
         })
     }
 }
