@@ -28,10 +28,8 @@ alter table nodes
     add agent text not null default '',
     add host text not null default '';
 
--- A job's plans can now be withdrawn, which rewrites `fixed` and gives it a new version.
-alter table jobs
-    add version text not null default gen_random_uuid()::text,
-    add revised boolean not null default false;
+-- To withdraw a job's plans rewrites `fixed`, and gives the job a new version.
+alter table jobs add version text not null default gen_random_uuid()::text;
 
 create table engine_faults (count bigint not null);
 insert into engine_faults values (0);

@@ -263,7 +263,7 @@ pub(crate) async fn withdraw_plans(
         // Setting `released` tells the agents.
         sqlx::query(
             "with job as (
-                update jobs set fixed = $2, fallbacks = fallbacks + $3, version = default, revised = true
+                update jobs set fixed = $2, fallbacks = fallbacks + $3, version = default
                 where id = $1
             )
             update job_nodes set state = $4, message = '', released = released

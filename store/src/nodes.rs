@@ -40,8 +40,9 @@ pub struct Registered {
 }
 
 impl Store {
-    /// Of `node`, this keeps the GPUs and the wiring. `health` gets the node's best so far. If the topology has changed, `judge` gets the
-    /// old one, and makes what objects to the plans of live jobs that no longer fit.
+    /// Of `node`, this keeps the GPUs and the wiring. `health` gets the node's best so far. If the
+    /// topology has changed, `judge` gets the old one, and makes what objects to the plans of live
+    /// jobs that do not fit the new one.
     pub async fn register_node<Objection>(
         &self,
         call: &v1::RegisterNodeRequest,
@@ -70,8 +71,9 @@ impl Store {
         .bind(MEMORY)
         .fetch_one(&mut *transaction)
         .await?;
-        let is_known = !agent.is_empty() && !call.agent.is_empty();
-        let is_same_agent = if is_known { agent == call.agent } else { old == topology };
+        // A new row names no agent, nor does one from release 0.1, and a caller need not.
+        let both_are_named = !agent.is_empty() && !call.agent.is_empty();
+        let is_same_agent = if both_are_named { agent == call.agent } else { old == topology };
         if !silent && !is_same_agent {
             return Err(Error::NameTaken { node: name.into(), host });
         }
@@ -178,7 +180,6 @@ impl Store {
     /// Notes that the agent lives, and how far it is with its jobs. One that was silent must
     /// register again, since its node may have changed meanwhile.
     pub async fn check_in(&self, node: &str, agent: &str, jobs: &[v1::JobReport]) -> Result<()> {
-        // An agent that knows no versions never stages a job again.
         let seen = sqlx::query(
             "with seen as (
                 update nodes set seen_at = now()
@@ -188,7 +189,7 @@ impl Store {
                 from seen, jobs, unnest($3::text[], $4::integer[], $5::text[], $6::text[])
                     new (job, state, message, version)
                 where old.job = new.job and id = new.job and node = name and not old.released
-                    and (new.version = jobs.version or new.version = '' and not revised)
+                    and new.version = jobs.version
                     and (old.state, old.message) <> (new.state, new.message)
             )
             select from seen",

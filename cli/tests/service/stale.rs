@@ -2,6 +2,7 @@
 
 use std::process::Stdio;
 
+use collsynth_client::v1;
 use collsynth_model::Kind;
 use collsynth_renumber::renumbered;
 use collsynth_synthesize::quick;
@@ -83,6 +84,17 @@ async fn a_live_node_keeps_its_name_and_its_own_agent_can_restart() {
 
     let _agent = Agent::start_in(agent.stop().await, &server.url, "gpu01", "-t dgx1").await;
     until(async || wiring() != degraded).await;
+}
+
+/// Its agent would keep the files of a plan that has been withdrawn.
+#[tokio::test]
+async fn a_check_in_is_refused_if_a_job_has_no_version() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "--workers 0");
+    let jobs = vec![v1::JobReport { id: "j".into(), ..Default::default() }];
+    let call = v1::CheckInRequest { node: "a".into(), jobs, ..Default::default() };
+    let refusal = server.client().await.check_in(call).await.unwrap_err();
+    assert!(refusal.to_string().contains("upgrade the agent"), "{refusal}");
 }
 
 /// Fault 22.

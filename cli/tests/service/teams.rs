@@ -155,7 +155,7 @@ async fn an_agents_token_speaks_only_for_its_nodes() {
             device: "host".into(),
             ..Default::default()
         };
-        let gone = v1::JobReport { id: "gone".into(), ..Default::default() };
+        let gone = v1::JobReport { id: "gone".into(), version: "1".into(), ..Default::default() };
         let check_in =
             v1::CheckInRequest { node: node.clone(), jobs: vec![gone], ..Default::default() };
         let mut results = vec![

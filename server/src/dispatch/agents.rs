@@ -64,6 +64,9 @@ impl Shared {
         check_name("node", &node)?;
         for job in &mut jobs {
             check_name("job", &job.id)?;
+            if job.version.is_empty() {
+                return Err(invalid(format!("job {} has no version: upgrade the agent", job.id)));
+            }
             (job.state, job.message) = (job.state().into(), one_line(&job.message));
             job.version = one_line(&job.version);
         }
@@ -73,9 +76,7 @@ impl Shared {
             self.end_run(&node, *id, ending).await?;
         }
         let known: HashMap<_, _> = jobs.iter().map(|job| (&job.id, &job.version)).collect();
-        let is_known = |(id, version): &(String, String)| {
-            known.get(id).is_some_and(|&known| known == version || known.is_empty())
-        };
+        let is_known = |(id, version): &(String, String)| known.get(id) == Some(&version);
         let until = Instant::now() + HOLD;
         loop {
             let jobs = self.store.jobs_on(&node).await.map_err(of_store)?;
