@@ -12,9 +12,8 @@ use crate::failure::{Answer, Blame, Failure, Outcome};
 use crate::output::{print_json, spinner};
 
 /// What holds of every program of a source.
-pub struct Proof {
-    pub longest_chain: u32,
-    properties: Vec<Properties>,
+pub struct Proof<'a> {
+    programs: Vec<Verified<&'a Program>>,
     warnings: Vec<String>,
 }
 
@@ -72,15 +71,11 @@ pub fn verified<T: AsRef<Program>>(value: T) -> Result<Result<Verified<T>, Fault
     }
 }
 
-pub fn prove(source: &Source) -> Result<Result<Proof, Wrong>, Failure> {
-    let programs = source.programs();
-    let mut proof = Proof { longest_chain: 0, properties: Vec::new(), warnings: Vec::new() };
-    for &program in &programs {
-        let properties = match verified(program)? {
-            Ok(program) => {
-                proof.longest_chain = proof.longest_chain.max(longest_chain(&program));
-                program.properties()
-            }
+pub fn prove(source: &Source) -> Result<Result<Proof<'_>, Wrong>, Failure> {
+    let mut proof = Proof { programs: Vec::new(), warnings: Vec::new() };
+    for program in source.programs() {
+        let proved = match verified(program)? {
+            Ok(proved) => proved,
             Err(fault) => return Ok(Err(explain(source, program, &fault))),
         };
         if let Some((from, to)) = source.topology().and_then(|topology| unrouted(program, topology))
@@ -89,8 +84,8 @@ pub fn prove(source: &Source) -> Result<Result<Proof, Wrong>, Failure> {
                 format!("rank {from} sends to rank {to}, and its topology has no such route");
             return Ok(Err(Wrong(reason)));
         }
-        proof.warnings.extend(property_warnings(program, properties));
-        proof.properties.push(properties);
+        proof.warnings.extend(property_warnings(program, proved.properties()));
+        proof.programs.push(proved);
     }
     if let Source::Xml(imported) = source {
         proof.warnings.extend(imported.obstacles.iter().map(ToString::to_string));
@@ -146,9 +141,15 @@ fn property_warnings(program: &Program, properties: Properties) -> Vec<String> {
     warnings
 }
 
-impl Proof {
+impl Proof<'_> {
+    pub fn longest_chain(&self) -> u32 {
+        self.programs.iter().map(longest_chain).max().unwrap_or(0)
+    }
+
     pub fn to_json(&self, source: &Source) -> Value {
-        let all = |property: fn(&Properties) -> bool| self.properties.iter().all(property);
+        let all = |property: fn(Properties) -> bool| {
+            self.programs.iter().map(Verified::properties).all(property)
+        };
         json!({
             "ok": true,
             "results_checked": source.has_definition(),

@@ -20,7 +20,6 @@ use crate::output::{print_json, takes_stdout, write_file, write_stdout};
 use crate::topology::OptionalTopology;
 
 #[derive(clap::Args)]
-
 pub struct Arguments {
     /// List these ranks in full, such as 0,3
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
@@ -78,12 +77,12 @@ pub fn run(arguments: &Arguments, json: bool) -> Outcome {
     }
     if json {
         let mut result = plan.map_or(collective_json(program), |plan| plan_summary_json(id, plan));
-        extend(&mut result, json!({ "program": program_json(program, proof.longest_chain) }));
+        extend(&mut result, json!({ "program": program_json(program, proof.longest_chain()) }));
         extend(&mut result, proof.to_json(&source));
         print_json(&result);
     } else {
         let mut facts = program_facts(program);
-        facts.push(("longest chain", proof.longest_chain.to_string()));
+        facts.push(("longest chain", proof.longest_chain().to_string()));
         facts.push(("verified", what_is_proved(&source).into()));
         match plan {
             Some(plan) => {
