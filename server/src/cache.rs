@@ -6,7 +6,7 @@ use std::time::Duration;
 use collsynth_model::Kind;
 use collsynth_proto::v1::cache_server::Cache;
 use collsynth_proto::{WireEnum, decode_plan, v1};
-use collsynth_store::{Author, Candidate, Error, Filter, Published, Reason, Submission, Verdict};
+use collsynth_store::{Author, Candidate, Filter, Reason, Submission, Verdict};
 use collsynth_verify::verify;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use prost::Message;
@@ -139,12 +139,8 @@ impl Cache for Service {
         {
             return Err(status);
         }
-        let published = self.0.store.publish(&candidate, Author::Operator { pin }).await;
-        match published.map_err(of_store)? {
-            Published::Banned(reason) => return Err(of_store(Error::Banned(reason))),
-            Published::Unwanted => return Err(errors::evicted()),
-            published => tracing::info!(%key, ?published, pin, "took a submitted program"),
-        }
+        let published = self.0.publish(&candidate, Author::Operator { pin }).await?;
+        tracing::info!(%key, ?published, pin, "took a submitted program");
         let plan = Some(messages::plan(candidate.summary().clone()));
         let entry = Some(messages::entry(self.0.entry(key).await?));
         Ok(Response::new(v1::SubmitProgramResponse { plan, entry }))

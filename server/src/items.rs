@@ -6,14 +6,14 @@ use std::time::Duration;
 use collsynth_model::{PlanId, RequestKey};
 use collsynth_proto::v1::item::Content;
 use collsynth_proto::{decode_plan, v1};
-use collsynth_store::{Author, Candidate, Error, Published, StoredBan};
+use collsynth_store::{Author, Candidate, Error, StoredBan};
 use collsynth_verify::verify;
 use futures::stream::{self, Stream, StreamExt};
 use tonic::Status;
 
 use crate::Shared;
 use crate::arguments::{check_line, past_time};
-use crate::errors::{self, invalid, of_store};
+use crate::errors::{invalid, of_store};
 
 /// Older than every engine, so that no figure in the file counts.
 const UNKNOWN_ENGINE: u32 = 0;
@@ -87,14 +87,9 @@ impl Shared {
         let (candidate, request) = read.await?;
         let (request, _) = self.resolve(request).await?;
         let key = self.enter_resolved(&request, self.demand(Duration::ZERO, caller)).await?.key();
-        let published = self.store.publish(&candidate, Author::Import { pin: pinned }).await;
-        match published.map_err(of_store)? {
-            Published::Banned(reason) => return Err(of_store(Error::Banned(reason))),
-            Published::Unwanted => return Err(errors::evicted()),
-            Published::Stored | Published::NotBetter => {}
-        }
+        self.publish(&candidate, Author::Import { pin: pinned }).await?;
         self.store.reprice(key, self.engine.pricer).await.map_err(of_store)?;
-        // A file of an older format has another id now.
+        // A file of an older format is stored under another id.
         let id = candidate.summary().id();
         for (verdict, time) in verdicts.into_iter().zip(times) {
             let verdict = v1::Verdict { plan_id: id.to_string(), ..verdict };

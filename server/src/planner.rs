@@ -14,7 +14,7 @@ use crate::access::caller_of;
 use crate::arguments::duration;
 use crate::errors::{self, invalid, over_limit};
 use crate::tokens::Role;
-use crate::{Shared, messages};
+use crate::{Reply, Shared, messages};
 
 const USUAL_BUDGET: Duration = Duration::from_secs(5);
 const MOST_REQUESTS: usize = 1000;
@@ -30,7 +30,7 @@ impl Planner for Service {
     async fn request_plan(
         &self,
         call: Request<v1::RequestPlanRequest>,
-    ) -> Result<Response<v1::RequestPlanResponse>, Status> {
+    ) -> Reply<v1::RequestPlanResponse> {
         Role::Scheduler.require(&call)?;
         self.0.request_plan(caller_of(&call), call.into_inner()).await.map(Response::new)
     }
@@ -38,7 +38,7 @@ impl Planner for Service {
     async fn request_plans(
         &self,
         call: Request<v1::RequestPlansRequest>,
-    ) -> Result<Response<v1::RequestPlansResponse>, Status> {
+    ) -> Reply<v1::RequestPlansResponse> {
         Role::Scheduler.require(&call)?;
         let (caller, requests) = (caller_of(&call), call.into_inner().requests);
         if requests.len() > MOST_REQUESTS {
@@ -52,7 +52,7 @@ impl Planner for Service {
     async fn watch_entry(
         &self,
         call: Request<v1::WatchEntryRequest>,
-    ) -> Result<Response<Self::WatchEntryStream>, Status> {
+    ) -> Reply<Self::WatchEntryStream> {
         Role::Scheduler.require(&call)?;
         let key = self.0.find_entry(&call.get_ref().key).await?;
         let changes = self.0.changes.of(key);
@@ -67,7 +67,7 @@ impl Planner for Service {
     async fn renumber_plan(
         &self,
         call: Request<v1::RenumberPlanRequest>,
-    ) -> Result<Response<v1::RenumberPlanResponse>, Status> {
+    ) -> Reply<v1::RenumberPlanResponse> {
         Role::Scheduler.require(&call)?;
         let plan = Some(self.0.renumber(call.into_inner()).await?);
         Ok(Response::new(v1::RenumberPlanResponse { plan }))
@@ -76,7 +76,7 @@ impl Planner for Service {
     async fn fetch_plan(
         &self,
         call: Request<v1::FetchPlanRequest>,
-    ) -> Result<Response<Self::FetchPlanStream>, Status> {
+    ) -> Reply<Self::FetchPlanStream> {
         let (id, file) = self.0.plan_file(&call.get_ref().id).await?;
         self.0.usage().fetched.insert(id);
         let pieces = (0..file.len()).step_by(PIECE_BYTES).map(move |start| {

@@ -7,7 +7,7 @@ use collsynth_formats::sketch::read_sketch;
 use collsynth_model::{Request, RequestKey};
 use collsynth_proto::v1;
 use collsynth_proto::v1::request::Guidance;
-use collsynth_store::{Demand, Entry};
+use collsynth_store::{Author, Candidate, Demand, Entry, Error, Published};
 use prost::Message;
 use sha2::{Digest, Sha256};
 use tonic::Status;
@@ -73,6 +73,19 @@ impl Shared {
     ) -> Result<Option<Entry>, Status> {
         let entry = self.priced_entry(key).await?;
         Ok(entry.filter(|entry| entry.covers(demand)))
+    }
+
+    /// Fails if the plan is banned, or its entry has been evicted.
+    pub async fn publish(
+        &self,
+        candidate: &Candidate,
+        author: Author,
+    ) -> Result<Published, Status> {
+        match self.store.publish(candidate, author).await.map_err(of_store)? {
+            Published::Banned(reason) => Err(of_store(Error::Banned(reason))),
+            Published::Unwanted => Err(errors::evicted()),
+            published => Ok(published),
+        }
     }
 
     pub async fn wait_for_plan(&self, key: RequestKey) -> Result<Entry, Status> {

@@ -30,7 +30,7 @@ pub(crate) fn program_hash(program: &Program) -> [u8; 32] {
 
 pub(crate) struct Refusal {
     pub reason: String,
-    /// The ban came from a release whose bans held for one request, and had no marks till now.
+    /// The ban was stored for one request, without marks, and has just got them.
     pub has_grown: bool,
 }
 

@@ -1,5 +1,5 @@
-//! Release 0.1 kept requests for the runtime `torch` apart from those for `agent`. Now the two are
-//! one request, so what was stored for `torch` moves to the key for `agent`.
+//! Release 0.1 kept requests for the runtime `torch` apart from those for `agent`. The two are one
+//! request, so what was stored for `torch` moves to the key for `agent`.
 //!
 //! No SQL migration can do this, since only the model can compute a key.
 
