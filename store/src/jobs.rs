@@ -86,13 +86,14 @@ macro_rules! select_summaries {
                 created_at, ends_at, nodes, staged_nodes, nodes_without_agent
             from jobs, lateral (
                 select count(*) as nodes,
-                    count(*) filter (where state = ($1::integer[])[1]) as staged_nodes,
-                    count(*) filter (where state = ($1::integer[])[2]) as nodes_without_agent
+                    count(*) filter (where state = $1) as staged_nodes,
+                    count(*) filter (where state = $2) as nodes_without_agent
                 from job_nodes where job = id
             ) nodes ",
             $rest
         ))
-        .bind([v1::StagingState::Staged as i32, v1::StagingState::NotNeeded as i32])
+        .bind(v1::StagingState::Staged as i32)
+        .bind(v1::StagingState::NotNeeded as i32)
     };
 }
 
@@ -189,7 +190,7 @@ impl Store {
     }
 
     pub async fn job_summary(&self, id: &str) -> Result<v1::JobSummary> {
-        let summary = select_summaries!("where id = $2").bind(id).fetch_optional(&self.pool);
+        let summary = select_summaries!("where id = $3").bind(id).fetch_optional(&self.pool);
         Ok(summary.await?.ok_or_else(|| no_job(id))?.into())
     }
 
@@ -200,10 +201,10 @@ impl Store {
         limit: usize,
     ) -> Result<Vec<(i64, v1::JobSummary)>> {
         let jobs = select_summaries!(
-            "where number < $2 and (not $3 or not released and ends_at > now())
-                and ($4::text is null or exists (select from job_nodes where job = id and node = $4))
-                and ($6::text is null or team = $6)
-            order by number desc limit $5"
+            "where number < $3 and (not $4 or not released and ends_at > now())
+                and ($5::text is null or exists (select from job_nodes where job = id and node = $5))
+                and ($7::text is null or team = $7)
+            order by number desc limit $6"
         )
         .bind(filter.before.unwrap_or(i64::MAX))
         .bind(filter.only_live)
