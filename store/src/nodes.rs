@@ -9,7 +9,7 @@ use sqlx::types::chrono::{DateTime, Utc};
 use crate::{Error, Result, Store, jobs};
 
 /// A node whose agent has not called for this long gets no plans and no runs.
-pub const SILENCE: Duration = Duration::from_secs(15);
+pub(crate) const SILENCE: Duration = Duration::from_secs(15);
 
 /// A node that has been in one condition for this long is no longer held to its past.
 const MEMORY: Duration = Duration::from_secs(30 * 24 * 3600);

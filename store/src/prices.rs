@@ -62,7 +62,7 @@ impl Store {
                 .bind(bound_us)
                 .bind(nccl_us)
                 .bind(limited_by)
-.bind(score),
+                .bind(score),
             };
             update.bind(pricer.version as i32).bind(id).execute(&mut *transaction).await?;
         }
