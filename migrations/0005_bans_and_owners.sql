@@ -28,8 +28,10 @@ alter table nodes
     add agent text not null default '',
     add host text not null default '';
 
--- To withdraw a job's plans rewrites `fixed`, and gives the job a new version.
-alter table jobs add version text not null default gen_random_uuid()::text;
+-- A job's plans can now be withdrawn, which rewrites `fixed` and gives it a new version.
+alter table jobs
+    add version text not null default gen_random_uuid()::text,
+    add revised boolean not null default false;
 
 create table engine_faults (count bigint not null);
 insert into engine_faults values (0);
