@@ -5,7 +5,6 @@ use collsynth_profile::{Communicator, Operation, Timing, Workload};
 use collsynth_report::Section;
 use itertools::Itertools;
 
-use crate::inspect::printable;
 use crate::output::format_time;
 use collsynth_profile::Forecast;
 
@@ -28,7 +27,7 @@ fn section(
 pub fn sections(workload: &Workload, prediction: Option<&Forecast>) -> Vec<Section> {
     let communicators = || (1..).zip(&workload.communicators);
     let disagreements = communicators().filter_map(|(number, it)| {
-        Some(vec![format!("communicator {number}"), printable(it.disagreement.as_ref()?)])
+        Some(vec![format!("communicator {number}"), it.disagreement.clone()?])
     });
     let all = workload.matrices.first();
     let pairs = all
@@ -81,7 +80,7 @@ pub fn sections(workload: &Workload, prediction: Option<&Forecast>) -> Vec<Secti
     sections.push(section(
         "Left out: it looks like communication, but the inputs do not say what it moved",
         &["name", "times"],
-        left_out.map(|(name, count)| vec![printable(name), count.to_string()]),
+        left_out.map(|(name, count)| vec![name.clone(), count.to_string()]),
     ));
     sections.push(section(
         "What the inputs lack",

@@ -275,3 +275,23 @@ async fn a_run_on_gpus_is_timed_in_a_graph_and_compared_with_a_prediction_for_th
     let in_graph_us = run["measurement"]["predicted_in_graph_us"].as_f64().expect("it has run");
     assert!((run["predicted_us"].as_f64().unwrap() - in_graph_us - 900.0).abs() < 0.01, "{run}");
 }
+
+#[test]
+fn a_profile_that_does_not_fit_its_job_gets_a_warning() {
+    let (postgres, folder) = (Postgres::start(), tempfile::tempdir().unwrap());
+    let (server, path) = (Server::on(&postgres, ""), folder.path().join("profile.json"));
+    let create = |id: &str, gpus: u32, groups: &[&[u32]], flags: &str, status| {
+        let needs = groups.iter().map(|ranks| {
+            serde_json::json!({ "collective": "allreduce", "gpus": ranks.len(), "ranks": ranks, "min_size": 5, "max_size": 8 })
+        });
+        let profile = serde_json::json!({ "gpus": gpus, "needs": Value::from_iter(needs) });
+        std::fs::write(&path, profile.to_string()).unwrap();
+        let flags = format!("--profile {} --budget 0s {flags}", path.display());
+        server.refusal(&format!("job create {id} --ranks a:0-3 {flags}"), status)
+    };
+    assert!(!create("whole", 4, &[&[0, 2], &[1, 3]], "", 0).contains("profile"));
+    assert!(!create("named", 4, &[&[0, 1]], "--tp 2", 0).contains("profile"));
+    assert!(create("part", 4, &[&[0, 1]], "", 0).contains("with 2 of its 4 ranks"));
+    assert!(create("smaller", 2, &[&[0, 1]], "--tp 2", 0).contains("has 2 ranks and the job 4"));
+    assert!(create("empty", 4, &[], "", 2).contains("no call that a plan could take"));
+}

@@ -94,6 +94,18 @@ def test_the_report_of_a_disabled_job_names_no_plan():
     assert sorted(found) == [("allreduce", None, 3), ("broadcast", None, 1)]
 
 
+def test_the_flight_recorders_dumps_name_the_rank_that_is_behind(run, tmp_path):
+    finished("env", "TORCH_FR_BUFFER_SIZE=100", *TORCHRUN, SCRIPTS / "dumping.py", tmp_path)
+    for form in "pickle", "json":
+        profile = run(f"profile {tmp_path}/{form}")
+        totals = [(it["collective"], it["calls"], it["bytes"]) for it in profile["operations"]]
+        assert totals == [("allgather", 4, 320), ("allreduce", 7, 280), ("broadcast", 2, 56)]
+        assert [it["disagreement"] for it in profile["communicators"]] == [
+            "call 4 is missing on rank 2, but was made on rank 0 and 2 more",
+            None,
+        ]
+
+
 def test_from_a_profile_to_a_trained_model_and_the_operators_page(server, staged, run, tmp_path):
     finished(STAND_IN, *TORCHRUN, SCRIPTS / "traced.py", tmp_path / "traces", JOB, "ddp")
     warm = f"-t dgx1 --gpus 0-3 --warm --budget 0s --server {server}"
@@ -112,6 +124,14 @@ def test_from_a_profile_to_a_trained_model_and_the_operators_page(server, staged
     plan = next(b["plan"]["id"] for b in job["bindings"] if b["collective"] == "allreduce")
     rows = [row for row in reported_calls(tmp_path / "reports") if row["collective"] == "allreduce"]
     assert [(row["plan_id"], row["on_plan"], row["on_nccl"]) for row in rows] == [(plan, 3, 0)] * 4
+
+    needs = [
+        {key: need[key] for key in ("collective", "ranks", "max_size", "calls", "bytes")}
+        for each in (profile, run(f"profile {tmp_path}/reports"))
+        for need in each["needs"]
+        if need["collective"] == "allreduce"
+    ]
+    assert needs == [needs[0]] * 2
 
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     page = opener.open(f"{server}/jobs/ddp").read().decode()

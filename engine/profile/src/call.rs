@@ -88,7 +88,7 @@ impl Method {
     }
 }
 
-/// What an alltoall sends to each rank.
+/// The ranks' parts of a call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Parts {
     #[default]

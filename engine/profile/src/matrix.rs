@@ -89,13 +89,14 @@ fn row(
             let total: f64 = bytes.iter().sum();
             direct((0..).zip(bytes.iter().map(|part| part / total)).collect(), false)
         }
-        Op::Collective(Kind::Alltoall) => direct(to_all(), parts != Parts::Equal || is_too_large),
+        Op::Collective(Kind::Alltoall) => direct(to_all(), is_too_large),
         Op::Collective(Kind::Gather) => direct(vec![(root, 1.0 / ranks)], false),
         Op::Collective(Kind::Scatter) => {
             direct(if rank == root { to_all() } else { Vec::new() }, false)
         }
         Op::Collective(_) => on_rings(&|_| (ranks - 1.0) / ranks),
     };
+    row.is_guess |= parts == Parts::Unlisted;
     row.is_guess |= other.is_none() && matches!(op, Op::Collective(kind) if kind.has_root());
     row.shares.retain(|&(peer, share)| peer != rank && peer < joined.ranks && share > 0.0);
     Row { shares: row.shares.into_iter().into_grouping_map().sum().into_iter().collect(), ..row }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use collsynth_model::Kind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::call::{Call, Method, Op};
+use crate::call::{Call, Method, Op, Parts};
 use crate::member::{Class, Count, Gpu, Member};
 use crate::read::{self, LogState, ReadError};
 use crate::timing::Span;
@@ -107,9 +107,10 @@ impl Profile {
         }
     }
 
-    /// The same for a call of PyTorch, whose ranks may give an alltoall different sizes and be right.
+    /// The same for a call of PyTorch, whose ranks may have different sizes and be right.
     pub(crate) fn compare_pytorch(&mut self, member: usize, call: &Call) {
-        let size = if call.op == Op::Collective(Kind::Alltoall) { 0 } else { call.size };
+        let may_differ = call.op == Op::Collective(Kind::Alltoall) || call.parts != Parts::Equal;
+        let size = if may_differ { 0 } else { call.size };
         self.compare(member, &Call { size, ..*call });
     }
 

@@ -38,8 +38,8 @@ pub enum ReadError {
     OnlyBenchmark,
     #[error("this NCCL log lacks the calls: add COLL to NCCL_DEBUG_SUBSYS")]
     NoCallLines,
-    #[error("this {what} has no calls of NCCL or Gloo{}", not_counted(.left_out))]
-    NoCallsIn { what: &'static str, left_out: Vec<String> },
+    #[error("this {what} has no calls of NCCL or Gloo{}", not_counted(.left_out, *.damaged))]
+    NoCallsIn { what: &'static str, left_out: Vec<String>, damaged: u64 },
     #[error(
         "it has no calls: give an NCCL_DEBUG log, a PyTorch trace or flight recorder's dump, \
          the inspector's output, or the library's reports"
@@ -47,8 +47,9 @@ pub enum ReadError {
     NoCalls,
 }
 
-fn not_counted(names: &[String]) -> String {
+fn not_counted(names: &[String], damaged: u64) -> String {
     match names {
+        [] if damaged > 0 => format!(" that can be read. Damaged entries: {damaged}"),
         [] => String::new(),
         _ => format!(". These are not counted: {}", names.join(", ")),
     }
@@ -77,6 +78,7 @@ pub fn any(profile: &mut Profile, name: &str, file: &mut dyn Read) -> Result<(),
     let text = BufReader::with_capacity(BUFFER_BYTES, text);
     let has = |word: &str| find(&start, word.as_bytes()).is_some();
     let (calls_before, left_out_before) = (profile.calls, profile.left_out.clone());
+    let skipped_before = profile.skipped_lines;
     let (what, result) = if matches!(start[..], [0x80, 2..=5, ..]) {
         (Some(pytorch::DUMP), pytorch::read_pickled_dump(profile, name, text))
     } else if has("\"traceEvents\"") || has("\"schemaVersion\"") {
@@ -100,9 +102,10 @@ pub fn any(profile: &mut Profile, name: &str, file: &mut dyn Read) -> Result<(),
     let left_out = profile.left_out.iter();
     let left_out = left_out.filter(|&(name, count)| left_out_before.get(name) != Some(count));
     let left_out = left_out.map(|(name, _)| name.clone()).take(8).collect();
+    let damaged = profile.skipped_lines - skipped_before;
     match what {
         _ if profile.calls > calls_before => Ok(()),
-        Some(what) => Err(ReadError::NoCallsIn { what, left_out }),
+        Some(what) => Err(ReadError::NoCallsIn { what, left_out, damaged }),
         None if has("NCCL INFO") => Err(ReadError::NoCallLines),
         None if has(" busbw ") => Err(ReadError::OnlyBenchmark),
         None => Err(ReadError::NoCalls),

@@ -70,3 +70,56 @@ fn a_pickle_with_code_or_without_bounds_is_refused() {
         assert!(refusal(pickle).contains("over the limits"));
     }
 }
+
+/// Sets one field of each entry.
+fn with(mut dump: Value, field: &str, values: Value) -> Value {
+    for (entry, value) in
+        dump["entries"].as_array_mut().unwrap().iter_mut().zip(values.as_array().unwrap())
+    {
+        entry[field] = value.clone();
+    }
+    dump
+}
+
+#[test]
+fn a_call_of_an_unknown_type_is_named_and_not_counted_as_empty() {
+    let dump = with(dump(1, &["all_reduce"; 2]), "input_dtypes", json!([["Int3"]]));
+    let workload = workload(&[dump.to_string()]);
+    assert_eq!((totals(&workload), workload.left_out.len()), (vec![("allreduce", 1, 400)], 1));
+}
+
+#[test]
+fn a_scatter_has_one_size_whichever_list_has_the_parts() {
+    let root = with(dump(1, &["scatter"]), "output_sizes", json!([[[100], [100], [100]]]));
+    let root = with(root, "output_dtypes", json!([["Float", "Float", "Float"]]));
+    let other = with(dump(1, &["scatter"]), "output_sizes", json!([[[0]]]));
+    let workload = workload(&[root.to_string(), other.to_string()]);
+    assert_eq!(totals(&workload), [("scatter", 2, 2400)]);
+}
+
+#[test]
+fn the_end_of_a_batch_is_no_call_and_is_named_where_its_calls_are_missing() {
+    let batches =
+        dump(1, &["_broadcast_oop", "_broadcast_oop", "ALLGATHER_coalesced", "coalesced"]);
+    let workload = workload(&[with(batches, "collective_seq_id", json!([1, 1, 1, 2])).to_string()]);
+    assert_eq!(totals(&workload), [("broadcast", 2, 800)]);
+    assert_eq!(json!(workload.left_out), json!({ "nccl:coalesced": 1 }));
+}
+
+#[test]
+fn batches_of_sends_that_are_numbered_like_collectives_are_no_hang() {
+    let once = dump(1, &["all_reduce", "send 0->1", "coalesced"]);
+    let twice = dump(1, &["all_reduce", "send 1->0", "coalesced", "send 1->2", "coalesced"]);
+    let dumps =
+        [once, twice].map(|it| with(it, "collective_seq_id", json!([1, 2, 2, 3, 3])).to_string());
+    assert_eq!(workload(&dumps).communicators[0].disagreement, None);
+}
+
+#[test]
+fn a_rank_may_be_missing_from_a_groups_first_call() {
+    let mut elsewhere = with(dump(1, &["all_reduce"]), "process_group", json!([["1", ""]]));
+    elsewhere["pg_config"]["1"] = json!({ "ranks": "[1]" });
+    let mut workload = workload(&[dump(1, &["all_reduce"]).to_string(), elsewhere.to_string()]);
+    let said = workload.communicators.remove(0).disagreement.unwrap();
+    assert_eq!(said, "call 1 is missing on rank 1, but was made on rank 0");
+}

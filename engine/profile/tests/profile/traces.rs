@@ -162,6 +162,13 @@ fn a_damaged_event_costs_only_itself_wherever_it_stands() {
 }
 
 #[test]
+fn numbers_may_have_a_point_and_a_trace_of_only_damaged_events_says_so() {
+    let trace = trace(0, 2, [event("kernel", "nccl", 7, figures("allreduce", 100))]);
+    assert_eq!(totals(&workload(&[trace.replace("100", "100.0")])), [("allreduce", 1, 400)]);
+    assert!(refusal(trace.replace(":7", r#":"7""#)).ends_with("Damaged entries: 1"));
+}
+
+#[test]
 fn a_long_trace_keeps_its_calls_without_descriptions_and_as_far_as_it_goes() {
     let args = with(
         figures("allreduce", 1),
@@ -178,4 +185,49 @@ fn a_long_trace_keeps_its_calls_without_descriptions_and_as_far_as_it_goes() {
     let cut = workload(&[&trace[..trace.find(r#""ts":15000"#).unwrap()]]);
     assert_eq!((cut.operations[0].calls, cut.skipped_lines), (15_000, 1));
     assert!(cut.notes.iter().any(|note| note.contains("cut off")));
+}
+
+#[test]
+fn calls_without_kernels_of_their_own_hide_no_kernel_of_a_graph() {
+    let kernel = |name, ts| event("kernel", name, ts, json!({}));
+    let send = |ts| event("cpu_op", "record_param_comms", ts, figures("send", 1));
+    let others = [
+        kernel("void rcclGenericKernel<1>(x)", 20),
+        kernel("ncclDevKernel_AllGather(x)", 30),
+        kernel("triton_poi_fused_all_reduce_0", 40),
+    ];
+    let batch = workload(&[trace(0, 2, [send(0), send(10)].into_iter().chain(others.clone()))]);
+    assert_eq!(left_out(&batch), [("ncclDevKernel_AllGather", 1)]);
+    let on_gloo = event("user_annotation", "gloo:all_reduce", 0, json!({}));
+    let on_gloo = workload(&[trace(0, 2, [on_gloo].into_iter().chain(others))]);
+    assert_eq!(left_out(&on_gloo), [("ncclDevKernel_AllGather", 1), ("rcclGenericKernel", 1)]);
+}
+
+#[test]
+fn an_allgather_of_unequal_parts_is_no_need_or_disagreement() {
+    let workload = workload(&[0, 1].map(|rank| {
+        let call = event("cpu_op", "record_param_comms", 0, figures("all_gather", 5 << rank));
+        trace(rank, 2, [call, event("user_annotation", "nccl:_broadcast_oop", 1, json!({}))])
+    }));
+    assert!(workload.needs.is_empty() && workload.communicators[0].disagreement.is_none());
+    assert!(workload.matrices[0].estimate && workload.left_out.is_empty());
+}
+
+#[test]
+fn a_trace_that_is_cut_off_anywhere_in_its_events_says_so() {
+    let call = |ts| {
+        event(
+            "kernel",
+            "nccl",
+            ts,
+            with(figures("allreduce", 1), json!({ "In split size": "[]", "z": [[1]] })),
+        )
+    };
+    let (first, whole) = (trace(0, 2, [call(0)]), trace(0, 2, [call(0), call(1)]));
+    for end in first.rfind(']').unwrap()..whole.rfind(']').unwrap() {
+        assert!(
+            workload(&[&whole[..end]]).notes.iter().any(|note| note.contains("cut off")),
+            "{end}"
+        );
+    }
 }

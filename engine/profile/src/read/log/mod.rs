@@ -10,7 +10,7 @@ use memchr::memmem::Finder;
 use rustc_hash::FxHashMap;
 
 use self::cursor::{Cursor, split_tail};
-use self::writers::{Writer, Writers, member};
+use self::writers::{Writer, Writers, caller, member};
 use super::ReadError;
 use crate::Profile;
 use crate::call::{Call, MAX_BYTES, Method, Op, size_class};
@@ -46,7 +46,7 @@ pub fn read(profile: &mut Profile, line: &[u8]) -> Result<(), ReadError> {
         let mut rest = Cursor(&line[at + CALL.len()..]);
         match call(&line[..at], &mut rest) {
             Some((before, address, ranks, call)) => {
-                let member = member(profile, Writer::before(before), (address, ranks), |_| false)?;
+                let member = caller(profile, before, (address, ranks))?;
                 profile.add(member, &call);
                 profile.compare(member, &call);
             }
@@ -95,7 +95,7 @@ fn other_message(profile: &mut Profile, writer: Writer, message: Cursor) -> Resu
     } else if let Some(init) = init(message) {
         // A new communicator may get the address of one that has been destroyed.
         let is_over = |member: &Member| !member.counts.is_empty() && member.has_start;
-        let index = member(profile, Some(writer), (init.address, init.ranks), is_over)?;
+        let index = member(profile, writer, (init.address, init.ranks), is_over)?;
         let id_of_split = init.split.and_then(|(parent, part)| {
             let parent = &profile.members[profile.log.writers.known(writer, parent)?];
             Some(format!("{}/{part}", parent.id.as_ref()?))

@@ -11,7 +11,7 @@ use crate::{Profile, ReadError};
 
 /// What stands further to the left is no part of a host's name.
 const LONGEST_HOST: usize = 255;
-const MOST_SPELLINGS: usize = 1 << 21;
+const MOST_TEXTS: usize = 1 << 20;
 
 /// The `host:pid:tid [device]` before a message. Other output may stick to the front of the host.
 #[derive(Clone, Copy)]
@@ -56,8 +56,8 @@ pub struct Writers {
     seats: Vec<usize>,
     /// By address, process id and the host's name backwards, so names that end alike are neighbours.
     by_host: BTreeMap<(u64, u64, Vec<u8>), usize>,
-    /// The same for each spelling of a host that has been seen, by a hash of that. It is only quicker.
-    by_spelling: FxHashMap<(u64, u64, u64), (Vec<u8>, usize)>,
+    /// By address and a hash of a writer as it was written. It spares most calls the rest.
+    by_text: FxHashMap<(u64, u64), (Box<[u8]>, usize)>,
     /// By seat and size, since a line that two writers have spliced may have a wrong size.
     members: FxHashMap<(usize, u32), usize>,
     /// By address and size, for a line that has lost its writer.
@@ -87,20 +87,10 @@ impl Writers {
         None
     }
 
-    /// The writer's seat, and whether this spelling of its host is new.
-    fn take_seat(&mut self, writer: Writer, address: u64) -> (usize, bool) {
-        let key = (address, writer.pid, FxBuildHasher.hash_one(writer.host));
-        if let Some((host, seat)) = self.by_spelling.get(&key)
-            && host == writer.host
-        {
-            return (*seat, false);
-        }
+    fn take_seat(&mut self, writer: Writer, address: u64) -> usize {
         let seat = self.seat(writer, address).unwrap_or(self.seats.len());
         self.by_host.insert((address, writer.pid, backwards(writer.host)), seat);
-        if self.by_spelling.len() < MOST_SPELLINGS {
-            self.by_spelling.insert(key, (writer.host.to_vec(), seat));
-        }
-        (seat, true)
+        seat
     }
 }
 
@@ -108,25 +98,44 @@ fn backwards(host: &[u8]) -> Vec<u8> {
     host.iter().rev().copied().collect()
 }
 
+/// The member that has made a call. `before` is what stands before the message.
+pub fn caller(
+    profile: &mut Profile,
+    before: &[u8],
+    (address, ranks): (u64, u32),
+) -> Result<usize, ReadError> {
+    // A writer has one space, before its device.
+    let text = &before[memchr::memrchr_iter(b' ', before).nth(1).map_or(0, |space| space + 1)..];
+    let (key, writers) = ((address, FxBuildHasher.hash_one(text)), &profile.log.writers);
+    if let Some((known, seat)) = writers.by_text.get(&key)
+        && **known == *text
+        && profile.members[writers.seats[*seat]].ranks == ranks
+    {
+        return Ok(writers.seats[*seat]);
+    }
+    let Some(writer) = Writer::before(text) else {
+        let latest = writers.latest.get(&(address, ranks)).copied();
+        return latest.map_or_else(|| new_member(profile, address, ranks), Ok);
+    };
+    let index = member(profile, writer, (address, ranks), |_| false)?;
+    let writers = &mut profile.log.writers;
+    if writers.by_text.len() < MOST_TEXTS && text.len() <= LONGEST_HOST {
+        let seat = writers.seat(writer, address);
+        writers.by_text.extend(seat.map(|seat| (key, (text.into(), seat))));
+    }
+    Ok(index)
+}
+
 /// The member that a line is from. `is_over` tells whether a known one's communicator has ended.
 pub fn member(
     profile: &mut Profile,
-    writer: Option<Writer>,
+    writer: Writer,
     (address, ranks): (u64, u32),
     is_over: impl Fn(&Member) -> bool,
 ) -> Result<usize, ReadError> {
     let writers = &mut profile.log.writers;
-    let Some(writer) = writer else {
-        let latest = writers.latest.get(&(address, ranks)).copied();
-        return latest.map_or_else(|| new_member(profile, address, ranks), Ok);
-    };
-    let (seat, is_new_spelling) = writers.take_seat(writer, address);
-    let fits =
-        |&index: &usize| profile.members[index].ranks == ranks && !is_over(&profile.members[index]);
-    let seated = writers.seats.get(seat).copied().filter(fits);
-    if let Some(index) = seated.filter(|_| !is_new_spelling) {
-        return Ok(index);
-    }
+    let seat = writers.take_seat(writer, address);
+    let fits = |&index: &usize| !is_over(&profile.members[index]);
     let nameless = writers.latest.get(&(address, ranks)).copied();
     let nameless = nameless.filter(|&index| profile.members[index].gpu.pid.is_none());
     let known = writers.members.get(&(seat, ranks)).copied().or(nameless).filter(fits);

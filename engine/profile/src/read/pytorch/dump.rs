@@ -3,12 +3,12 @@
 use std::io::Read;
 
 use collsynth_model::Kind;
-use rustc_hash::FxHashMap;
+use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::pickle::unpickle;
-use super::{add_member, is_bookkeeping, numbers, op_named, tensor_bytes};
+use super::{NO_ROOTS, add_member, is_bookkeeping, numbers, op_named, tensor_bytes};
 use crate::call::{Call, MAX_COMMUNICATOR_RANKS, Op, Parts};
 use crate::member::NOT_COMPARED;
 use crate::read::{document, whole};
@@ -25,6 +25,9 @@ struct Dump {
     /// Each group's `ranks`, by its name.
     #[serde(default)]
     pg_config: Value,
+    /// Has the groups that have made a call.
+    #[serde(default)]
+    pg_status: Value,
 }
 
 #[derive(Default, Deserialize)]
@@ -74,31 +77,55 @@ fn read(profile: &mut Profile, name: &str, dump: &Dump) -> Result<(), ReadError>
             .insert("A dump's name does not end with its rank, so it is taken for rank 0.");
         0
     });
-    profile.notes.insert("A flight recorder names no roots, so they are taken to be rank 0.");
     if dump.entries.first().is_some_and(|first| first.record_id > 0) {
         profile
             .notes
             .insert("A flight recorder has kept only its last calls, so counts are too low.");
     }
-    let mut members = FxHashMap::default();
-    for entry in &dump.entries {
-        let group = entry.process_group[0].as_str().unwrap_or("0");
-        let member = match members.get(group) {
-            Some(&member) => member,
-            None => {
-                let member = group_member(profile, &dump.pg_config[group], group, job_rank)?;
-                *members.entry(group).or_insert(member)
+    let groups = dump.entries.iter().into_group_map_by(|entry| entry.group());
+    for (group, entries) in groups.iter().sorted_by_key(|(group, _)| *group) {
+        let member = group_member(profile, &dump.pg_config[group], group, job_rank)?;
+        count(profile, member, entries);
+    }
+    // A rank that has forgotten nothing has made no call in its other groups.
+    let has_made_none = || dump.pg_status.as_object().is_some_and(|status| status.is_empty());
+    if dump.entries.first().map_or_else(has_made_none, |first| first.record_id == 0) {
+        for (group, config) in dump.pg_config.as_object().into_iter().flatten() {
+            let is_in_it = numbers(&config["ranks"]).is_some_and(|all| all.contains(&job_rank));
+            if is_in_it && !groups.contains_key(&**group) {
+                let member = group_member(profile, config, group, job_rank)?;
+                profile.members[member].calls_before = Some(0);
             }
-        };
-        let call = entry.call(profile.members[member].ranks);
-        match &call {
-            Some(call) => profile.add(member, call),
-            None if is_bookkeeping(entry.name()) => {}
-            None => profile.leave_out(&entry.profiling_name),
         }
-        compare(profile, member, entry, call);
     }
     Ok(())
+}
+
+/// Takes one group's entries.
+fn count(profile: &mut Profile, member: usize, entries: &[&Entry]) {
+    // Some versions number batches of sends like collectives, though not all ranks make them.
+    let are_numbered_alike = entries.iter().tuple_windows().all(|(before, entry)| {
+        !entry.is_p2p || entry.collective_seq_id <= before.collective_seq_id
+    });
+    let earlier = [None].into_iter().chain(entries.iter().map(Some));
+    for (before, entry) in earlier.zip(entries) {
+        let call = entry.call(profile.members[member].ranks);
+        let ends_recorded_calls = before.is_some_and(|before| {
+            !before.ends_batch() && before.collective_seq_id == entry.collective_seq_id
+        });
+        let has_root =
+            call.is_some_and(|it| matches!(it.op, Op::Collective(kind) if kind.has_root()));
+        profile.notes.extend(has_root.then_some(NO_ROOTS));
+        match &call {
+            Some(call) => profile.add(member, call),
+            None if entry.ends_batch() && ends_recorded_calls => {}
+            None if !entry.ends_batch() && is_bookkeeping(entry.name()) => {}
+            None => profile.leave_out(&entry.profiling_name),
+        }
+        if are_numbered_alike {
+            compare(profile, member, entry, call);
+        }
+    }
 }
 
 fn group_member(
@@ -145,16 +172,32 @@ impl Entry {
         self.profiling_name.rsplit(':').next().unwrap_or_default()
     }
 
+    fn group(&self) -> &str {
+        self.process_group[0].as_str().unwrap_or("0")
+    }
+
+    /// Such an entry has no tensors. The batch's calls stand before it, if they were recorded.
+    fn ends_batch(&self) -> bool {
+        ["coalesced", "ALLGATHER_coalesced", "REDUCE_SCATTER_coalesced"].contains(&self.name())
+    }
+
+    /// `None` also for one whose tensors' type or shape is unknown.
     fn call(&self, ranks: u32) -> Option<Call> {
-        let op = op_named(self.name())?;
-        let input =
-            tensor_bytes(&self.input_sizes, &self.input_dtypes).fold(0, u64::saturating_add);
-        let output =
-            tensor_bytes(&self.output_sizes, &self.output_dtypes).fold(0, u64::saturating_add);
+        let op = op_named(self.name()).filter(|_| !self.ends_batch())?;
+        let inputs = || tensor_bytes(&self.input_sizes, &self.input_dtypes);
+        let outputs = || tensor_bytes(&self.output_sizes, &self.output_dtypes);
+        if inputs().count() < self.input_sizes.as_array().map_or(0, Vec::len) {
+            return None;
+        }
+        let input = inputs().fold(0, u64::saturating_add);
+        let output = outputs().fold(0, u64::saturating_add);
         let size = match op {
             Op::Collective(Kind::Allgather) | Op::Recv => output.max(input),
+            // Backends differ in which list has this rank's part, and which has the root's.
+            Op::Collective(Kind::Scatter) => {
+                inputs().chain(outputs()).max()?.checked_mul(ranks.into())?
+            }
             Op::Collective(Kind::Gather) => input.checked_mul(ranks.into())?,
-            Op::Collective(Kind::Scatter) => output.checked_mul(ranks.into())?,
             _ => input,
         };
         let peer = self.name().split_once("->").or(self.name().split_once("<-"));

@@ -4,13 +4,15 @@ use collsynth_model::Kind;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{op_named, plain, tensor_bytes, type_bytes};
+use super::{op_named, plain, tensor_bytes, type_bytes, whole_number};
 use crate::call::Op;
 
 /// The operators of symmetric memory, vLLM and SGLang.
 const OTHER_LIBRARIES: [&str; 3] = ["symm_mem::", "_C_custom_ar::", "sgl_kernel::"];
 const COLLECTIVE_WORDS: [&str; 6] =
     ["allreduce", "allgather", "reducescatter", "alltoall", "crossdevicereduce", "nvshmem"];
+/// Inductor names these kernels after the operators around them, which may be collectives.
+const COMPILED_ARITHMETIC: [&str; 4] = ["triton_poi_", "triton_red_", "triton_per_", "triton_tem_"];
 /// DeepEP's kernels are `dispatch` and `combine` in these namespaces.
 const EXPERT_NAMESPACES: [&str; 3] = ["internode::", "intranode::", "internode_ll::"];
 
@@ -78,7 +80,9 @@ pub enum View {
 impl Event {
     /// `None` for nearly all events, which are of no use here.
     pub fn view(&self) -> Option<View> {
-        let starts_with = |starts: &[&str]| starts.iter().any(|start| self.name.starts_with(start));
+        let starts_with = |starts: &[&str]| {
+            starts.iter().any(|start| self.name.trim_start_matches("void ").starts_with(start))
+        };
         let is_in = |category: &str| self.cat.eq_ignore_ascii_case(category);
         let names_collective = || {
             let name = plain(self.short_name());
@@ -90,6 +94,7 @@ impl Event {
             return match has_figures {
                 true => Some(View::Kernel),
                 _ if starts_with(&["nccl", "rccl", "msccl", "collsynth"]) => Some(View::BareKernel),
+                _ if starts_with(&COMPILED_ARITHMETIC) => None,
                 _ => (is_for_experts || names_collective()).then_some(View::OtherKernel),
             };
         }
@@ -99,6 +104,7 @@ impl Event {
             true => View::Parameters,
             _ if starts_with(&["nccl:", "gloo:"]) => View::Annotation,
             _ if starts_with(&OTHER_LIBRARIES) && names_collective() => View::OtherCall,
+            _ if starts_with(&["symm_mem::"]) && self.name.contains("reduce") => View::OtherCall,
             _ => return None,
         })
     }
@@ -132,7 +138,7 @@ impl Event {
     /// As in nccl-tests.
     pub fn size(&self, op: Op, ranks: u32) -> Option<u64> {
         let Arguments { elements_in, elements_out, dtype, .. } = &self.args;
-        let bytes = |elements: &Value| elements.as_u64()?.checked_mul(type_bytes(dtype)?);
+        let bytes = |elements: &Value| whole_number(elements)?.checked_mul(type_bytes(dtype)?);
         let input = bytes(elements_in).or_else(|| self.tensor_bytes().reduce(u64::saturating_add));
         let of_all = |part: Option<u64>| part?.checked_mul(ranks.into());
         match op {

@@ -18,6 +18,7 @@ use crate::member::{Gpu, Member};
 use crate::{Profile, ReadError};
 
 pub const DUMP: &str = "flight recorder's dump";
+const NO_ROOTS: &str = "PyTorch's files name no roots, so they are taken to be rank 0.";
 
 /// Without the marks that PyTorch's spellings differ in: `_all_gather_base` is `allgatherbase`.
 fn plain(name: &str) -> String {
@@ -47,11 +48,16 @@ fn type_bytes(name: &Value) -> Option<u64> {
     })
 }
 
+/// A tool that has rewritten the file may have made 1000 into 1000.0.
+fn whole_number(value: &Value) -> Option<u64> {
+    value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0).map(|it| it as u64)
+}
+
 /// The bytes of each tensor, from a list of shapes and one of types. Other arguments are passed over.
 fn tensor_bytes<'a>(shapes: &'a Value, types: &'a Value) -> impl Iterator<Item = u64> + 'a {
     let items = |list: &'a Value| list.as_array().into_iter().flatten();
     items(shapes).zip(items(types)).filter_map(|(shape, name)| {
-        let mut lengths = shape.as_array()?.iter().map(Value::as_u64);
+        let mut lengths = shape.as_array()?.iter().map(whole_number);
         lengths.try_fold(type_bytes(name)?, |bytes, length| bytes.checked_mul(length?))
     })
 }

@@ -80,7 +80,9 @@ impl Trace {
         let mended = str::from_utf8(rest).map(|text| text.replace("\": ,", "\": null,"));
         if mended.ok().is_none_or(|text| self.add_events(text.as_bytes()).is_some()) {
             self.damaged_events += 1;
-            self.is_whole |= find(rest, b"]").is_some() && !rest.trim_ascii_end().ends_with(b",");
+            let ends_list = |at| rest[..at].trim_ascii_end().ends_with(b"}");
+            self.is_whole |= !rest.trim_ascii_end().ends_with(b",")
+                && memchr::memchr_iter(b']', rest).any(ends_list);
             self.note_fields(rest);
         }
     }

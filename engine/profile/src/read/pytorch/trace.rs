@@ -10,10 +10,13 @@ use serde_json::Value;
 use super::event::{Event, View};
 use super::stream::{Info, Trace};
 use super::views::{Found, views};
-use super::{add_member, is_bookkeeping, numbers, plain};
+use super::{NO_ROOTS, add_member, is_bookkeeping, numbers, plain, whole_number};
 use crate::call::{Call, MAX_COMMUNICATOR_RANKS, Op, Parts};
 use crate::member::{Class, Member};
 use crate::{Profile, ReadError};
+
+const NO_SIZES: &str =
+    "Some calls in a PyTorch trace lack their sizes: profile with record_shapes=True.";
 
 pub fn read_trace(profile: &mut Profile, text: impl Read) -> Result<(), ReadError> {
     let mut trace = Trace::read(text)?;
@@ -33,7 +36,10 @@ pub fn read_trace(profile: &mut Profile, text: impl Read) -> Result<(), ReadErro
     let views = views(&trace.events);
     let mut counter =
         Counter { profile, info, base_us: trace.base_time_ns / 1e3, members: FxHashMap::default() };
-    views.calls.iter().try_for_each(|call| counter.count(call))?;
+    views
+        .calls
+        .iter()
+        .try_for_each(|call| counter.count(call, views.is_in_pieces(call.figures)))?;
     views.other_calls.iter().for_each(|event| count_other(profile, event));
     views.unexplained.iter().for_each(|event| profile.leave_out(event.short_name()));
     let copies = trace.events.iter().filter(|event| event.view() == Some(View::Copy));
@@ -50,32 +56,38 @@ struct Counter<'a> {
 }
 
 impl<'a> Counter<'a> {
-    fn count(&mut self, &Found { figures: event, timed }: &Found<'a>) -> Result<(), ReadError> {
+    fn count(
+        &mut self,
+        &Found { figures: event, timed }: &Found<'a>,
+        is_in_pieces: bool,
+    ) -> Result<(), ReadError> {
         let Some(op) = event.op() else {
             if !is_bookkeeping(event.collective()) {
                 self.profile.leave_out(event.collective());
             }
             return Ok(());
         };
-        let ranks = event.args.group_size.as_u64().map_or(self.info.world_size, |size| size as u32);
+        let ranks =
+            whole_number(&event.args.group_size).map_or(self.info.world_size, |size| size as u32);
         let size = event.size(op, ranks);
         let Some(call) = Call::of_size(op, size.unwrap_or(0), None, ranks) else {
             self.profile.skipped_lines += 1;
             return Ok(());
         };
-        self.profile.notes.extend(size.is_none().then_some(
-            "Some calls in a PyTorch trace lack their sizes: profile with record_shapes=True.",
-        ));
+        self.profile.notes.extend(size.is_none().then_some(NO_SIZES));
         self.profile.notes.extend((event.view() == Some(View::Annotation)).then_some(
-            "A PyTorch trace names no groups and no roots, so its calls are taken to be of all \
-             ranks, with root 0. Its times are those on the CPU.",
+            "A PyTorch trace names no groups, so its calls are taken to be of all ranks. \
+             Its times are those on the CPU.",
         ));
+        self.profile
+            .notes
+            .extend(matches!(op, Op::Collective(kind) if kind.has_root()).then_some(NO_ROOTS));
         let index = self.member(event, ranks)?;
         let member = &mut self.profile.members[index];
         // A kernel's name holds an algorithm, but NCCL runs any of them under that name.
         let call = Call {
             other: peer(member, event, op),
-            parts: add_parts(member, event, &call),
+            parts: if is_in_pieces { Parts::Unlisted } else { add_parts(member, event, &call) },
             start_us: Some(timed.unwrap_or(event).ts + self.base_us),
             duration_us: timed.map(|timed| timed.dur),
             ..call
@@ -135,7 +147,9 @@ fn add_parts(member: &mut Member, event: &Event, call: &Call) -> Parts {
 
 /// An allreduce's size is that of its first tensor. The others' sizes depend on the unknown group.
 fn count_other(profile: &mut Profile, event: &Event) {
-    let size = event.tensor_bytes().next().filter(|_| plain(&event.name).contains("allreduce"));
+    let size = event.tensor_bytes().next();
+    profile.notes.extend(size.is_none().then_some(NO_SIZES));
+    let size = size.filter(|_| plain(&event.name).contains("allreduce"));
     let call = size.and_then(|size| Call::of_size(Op::Collective(Kind::Allreduce), size, None, 1));
     let Some(call) = call else { return profile.leave_out(&event.name) };
     profile.calls += 1;

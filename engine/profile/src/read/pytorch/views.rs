@@ -1,11 +1,14 @@
 //! A trace shows one collective up to four times, and any of those may be missing. This finds each
 //! call once.
 
+use std::iter::zip;
+
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::event::{Event, View};
 use super::is_bookkeeping;
+use crate::call::Op;
 
 pub struct Found<'a> {
     /// Has the call's name, group and sizes.
@@ -13,6 +16,8 @@ pub struct Found<'a> {
     /// Has its time. A trace with NCCL's kernels gives no call the time that it took on the CPU.
     pub timed: Option<&'a Event>,
 }
+
+type CallAndKernel<'a> = (&'a Event, Option<&'a Event>);
 
 #[derive(Default)]
 pub struct Views<'a> {
@@ -22,6 +27,16 @@ pub struct Views<'a> {
     pub other_calls: Vec<&'a Event>,
     /// Kernels and annotations that belong to none of those.
     pub unexplained: Vec<&'a Event>,
+    /// When the broadcasts and reduces began that stand for a collective of unequal parts.
+    pieces: Vec<f64>,
+}
+
+impl Views<'_> {
+    /// Whether PyTorch has run this call as one broadcast or reduce for each rank.
+    pub fn is_in_pieces(&self, call: &Event) -> bool {
+        let next = self.pieces.get(self.pieces.partition_point(|&ts| ts < call.ts));
+        call.view() == Some(View::Parameters) && next.is_some_and(|&ts| ts <= call.ts + call.dur)
+    }
 }
 
 /// The events must be in order of time.
@@ -30,11 +45,14 @@ pub fn views(events: &[Event]) -> Views<'_> {
     let mut take = |view| by_view.remove(&view).unwrap_or_default();
     let (parameters, annotations) = (take(View::Parameters), take(View::Annotation));
     let (kernels, bare_kernels) = (take(View::Kernel), take(View::BareKernel));
-    let mut views = Views { other_calls: take(View::OtherCall), ..Views::default() };
+    let pieces =
+        annotations.iter().filter(|it| it.name.ends_with("_oop")).map(|it| it.ts).collect();
+    let mut views = Views { other_calls: take(View::OtherCall), pieces, ..Views::default() };
     views.unexplained = launched_by(&views.other_calls, &take(View::OtherKernel)).1;
 
     if parameters.is_empty() && kernels.is_empty() {
-        views.unexplained.extend(launched_by(&annotations, &bare_kernels).1);
+        let on_gpu = annotations.iter().copied().filter(|it| it.name.starts_with("nccl:"));
+        views.unexplained.extend(with_bare_kernels(on_gpu.collect(), &bare_kernels).1);
         views.calls =
             annotations.into_iter().map(|it| Found { figures: it, timed: Some(it) }).collect();
         return views;
@@ -60,8 +78,8 @@ pub fn views(events: &[Event]) -> Views<'_> {
         .calls
         .extend(kernels.into_values().flatten().map(|it| Found { figures: it, timed: Some(it) }));
     without_kernel.sort_by(|a, b| a.ts.total_cmp(&b.ts));
-    let (launched, others) = launched_by(&without_kernel, &bare_kernels);
-    views.calls.extend(without_kernel.into_iter().zip(launched).map(|(call, kernel)| {
+    let (launched, others) = with_bare_kernels(without_kernel, &bare_kernels);
+    views.calls.extend(launched.into_iter().map(|(call, kernel)| {
         let kernel = kernel.filter(|kernel| id(kernel).is_some() && id(kernel) == id(call));
         Found { figures: call, timed: if has_kernels { kernel } else { Some(call) } }
     }));
@@ -78,6 +96,22 @@ pub fn views(events: &[Event]) -> Views<'_> {
 
 fn id(event: &Event) -> Option<u64> {
     event.args.id.as_u64().filter(|&id| id != 0)
+}
+
+/// As `launched_by`. A batch of sends has one kernel, so its other sends must not take those of collectives.
+fn with_bare_kernels<'a>(
+    calls: Vec<&'a Event>,
+    kernels: &[&'a Event],
+) -> (Vec<CallAndKernel<'a>>, Vec<&'a Event>) {
+    let (sends, calls): (Vec<_>, Vec<_>) =
+        calls.into_iter().partition(|call| matches!(call.op(), Some(Op::Send | Op::Recv)));
+    let (of_calls, others) = launched_by(&calls, kernels);
+    let may_send =
+        |kernel: &&Event| ["SendRecv", "Generic"].iter().any(|it| kernel.name.contains(it));
+    let (for_sends, mut others): (Vec<_>, Vec<_>) = others.into_iter().partition(may_send);
+    let (of_sends, rest) = launched_by(&sends, &for_sends);
+    others.extend(rest);
+    (zip(calls, of_calls).chain(zip(sends, of_sends)).collect(), others)
 }
 
 /// Each call's kernel, and the kernels of no call. Ids decide, and then the order of time.
