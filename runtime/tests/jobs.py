@@ -441,9 +441,10 @@ def calls_that_are_not_ours():
     assert download(data, 8, "f") == [6.0] * 8
 
 
-def sums_with_config(blocking=1, most_blocks=-(2**31)):
+def sums_with_config(blocking=1, most_blocks=-(2**31), split_share=-(2**31)):
     use_device(rank())
-    config = struct.pack("QII4i", 32, 0xCAFEBEEF, 21700, blocking, -(2**31), -(2**31), most_blocks)
+    fields = blocking, -(2**31), -(2**31), most_blocks, 0, split_share
+    config = struct.pack("QII4iPi4x", 48, 0xCAFEBEEF, 21800, *fields)
     comm, state, ranks = c_void_p(), ctypes.c_int(7), int(os.environ["WORLD_SIZE"])
     raw = ctypes.CDLL("libnccl.so.2")
     assert raw.ncclCommInitRankConfig(byref(comm), ranks, shared_id("id"), rank(), config) in (0, 7)

@@ -141,6 +141,13 @@ def test_a_job_whose_children_share_resources_takes_nccl(job):
     assert outcome.count("on_plan") == 0 and "splitShare" in warning
 
 
+def test_the_variable_that_the_warning_names_overrides_a_config_that_shares(job):
+    program = "sums_with_config(split_share=1)"
+    [warning] = job(program, "aabb").warnings
+    assert "NCCL_COMM_SPLIT_SHARE_RESOURCES=0" in warning
+    assert is_all_on_plans(job(program, "aabb", NCCL_COMM_SPLIT_SHARE_RESOURCES=0))
+
+
 def plan_ids(outcome):
     return {row["plan_id"] for row in outcome.rows}
 

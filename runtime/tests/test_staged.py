@@ -46,6 +46,8 @@ def test_other_gpus_get_plans_of_their_own(job, staged):
     outcome = job("sums()", 3, COLLSYNTH_JOB_DIR=staged.parent)
     assert outcome.count("on_nccl") == 0
     assert staged.stem not in {row["plan_id"] for row in outcome.rows}
+    [warning] = outcome.warnings
+    assert "the staged job matched none" in warning
 
 
 def test_a_changed_plan_is_not_run(job, staged):

@@ -171,7 +171,8 @@ fn print() {
             row.reason.map(|reason| format!(" ({})", reason.replace(char::is_control, " "))),
         );
         text.extend(row.times.map(|times| {
-            format!("; measured {:.1} us on the plan, {:.1} on NCCL", times.plan_us, times.nccl_us)
+            let (Times { plan_us, nccl_us, .. }, size) = (times, format_size(times.size));
+            format!("; measured at {size}: {plan_us:.1} us on the plan, {nccl_us:.1} on NCCL")
         }));
         text.push('\n');
     }
@@ -184,6 +185,7 @@ pub fn write_at_exit() {
         // A forked child has a copy of the counts, but made none of the calls.
         if OWNER.get() == Some(&std::process::id()) {
             let _ = std::panic::catch_unwind(|| {
+                crate::decide::warn_if_staged_in_vain();
                 write();
                 crate::agent::send_last_news();
                 if process::is_on("COLLSYNTH_REPORT") {

@@ -22,8 +22,8 @@ pub struct Wires {
 
 /// A child that shares its parent's resources shares its aborts too, and cannot run beside it.
 pub fn can_split(identity: &Identity) -> Result<(), &'static str> {
-    let refusal =
-        "plans across nodes need communicators of their own, and the job has set splitShare";
+    let refusal = "plans across nodes need communicators of their own, and the job has set splitShare. \
+         NCCL_COMM_SPLIT_SHARE_RESOURCES=0 overrides that";
     if identity.heritage.shares_on_split { Err(refusal) } else { Ok(()) }
 }
 

@@ -36,6 +36,7 @@ use self::plans::Offer;
 pub use self::race::Times;
 pub use self::ready::{Launch, Ready, launch};
 use self::session::Stop;
+pub use self::staged::warn_if_staged_in_vain;
 use self::staged::{Staged, TiedGroups};
 use self::stages::decide;
 pub use self::tie::Tie;

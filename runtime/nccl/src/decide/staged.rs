@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::hash::Hash;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use collsynth_model::{Kind, PlanId, Rank};
 use collsynth_runtime::digest;
@@ -15,6 +16,25 @@ use crate::call::Class;
 use crate::process;
 
 const FORMAT_VERSION: u32 = 1;
+
+static HAS_MATCHED: AtomicBool = AtomicBool::new(false);
+/// As the first rank of a communicator, which speaks for the others.
+static HAS_MISSED: AtomicBool = AtomicBool::new(false);
+
+pub fn note_lookup(is_match: bool, rank: Rank) {
+    HAS_MATCHED.fetch_or(is_match, Relaxed);
+    HAS_MISSED.fetch_or(!is_match && rank == 0, Relaxed);
+}
+
+/// Only the end of the process tells that no call will match.
+pub fn warn_if_staged_in_vain() {
+    if HAS_MISSED.load(Relaxed) && !HAS_MATCHED.load(Relaxed) {
+        let warning = "the staged job matched none of this process's calls: it has other groups, \
+                       collectives or sizes. `collsynth profile` finds the right ones in the files of --report";
+        process::lock(&process::WARNINGS).push(warning.into());
+        process::say(&format!("collsynth: warning: {warning}\n"));
+    }
+}
 
 pub struct StagedJob {
     folder: PathBuf,

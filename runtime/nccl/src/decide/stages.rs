@@ -8,7 +8,7 @@ use super::machine::Machine;
 use super::memory::Memory;
 use super::plans::{self, Offer};
 use super::session::{Session, Stop};
-use super::staged::Staged;
+use super::staged::{Staged, note_lookup};
 use super::{ARRIVAL_PATIENCE, Question, Team, gpu_of, race, ready};
 use crate::ban;
 use crate::chain::Relaxed;
@@ -38,6 +38,9 @@ pub fn decide(
         none => none.insert(Machine::survey(&mut session, gpu, settings)?),
     };
     let staged = staged.or_else(|| machine.find_staged(class));
+    if machine.staged.is_some() {
+        note_lookup(staged.is_some(), session.rank);
+    }
     if !is_tied && matches!(staged, Some(Staged::Tied(..))) {
         return Ok(None);
     }
