@@ -14,7 +14,7 @@ NATIVE := client/python/collsynth/_native.abi3.so
 build:
 	@scripts/install-packages $(BUILD_PACKAGES) $(RUN_PACKAGES)
 	@test -d target/release || echo "The first build compiles HiGHS too: about 25 minutes on two cores."
-	cargo build --release --locked --workspace
+	cargo build --release --locked --workspace --bins
 
 # Another machine: make demo TOPOLOGY=topo.txt GPUS=0,1,2,3
 demo: build
@@ -60,7 +60,7 @@ lint-deploy: venv
 
 # docs/benchmarks.md explains the variables. A benchmark whose variable is unset is left out.
 bench: build venv
-	cargo build --release --locked --workspace --examples
+	cargo build --release --locked --workspace --lib --examples
 	ln -sf $(CURDIR)/target/release/libcollsynth_native.so $(NATIVE)
 	python3 bench/quality.py gains
 	python3 bench/quality.py irregular
@@ -87,7 +87,7 @@ bench: build venv
 # The link makes client/python importable as it lies. `pip install` builds its own.
 debug-build:
 	@test -d target/debug || echo "The first build compiles HiGHS too: about 20 minutes on two cores."
-	cargo build --locked --workspace --all-targets
+	cargo build --locked --workspace
 	ln -sf $(CURDIR)/target/debug/libcollsynth_native.so $(NATIVE)
 
 test-tools: venv
