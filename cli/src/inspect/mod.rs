@@ -10,7 +10,7 @@ mod source;
 mod summary;
 
 pub use source::{SourceArguments, Wrong};
-pub use summary::{plan_summary_json, print_plan_summary, printable};
+pub use summary::{plan_summary_json, print_plan_summary};
 
 use crate::failure::Outcome;
 

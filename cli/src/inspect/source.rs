@@ -11,7 +11,7 @@ use collsynth_model::{Kind, Plan, PlanId, Program, Rank, Runtime, Topology};
 use collsynth_proto::{decode_plan, is_plan_file};
 use collsynth_synthesize::as_plain;
 
-use super::summary::{describe_collective, printable};
+use super::summary::{describe_collective, on_one_line};
 use crate::failure::{Blame, Failure};
 use crate::remote::ServerArguments;
 
@@ -61,7 +61,7 @@ impl Source {
 
     /// What its author called it.
     pub fn name(&self) -> String {
-        printable(match self {
+        on_one_line(match self {
             Source::Plan { plan, .. } => &plan.method,
             Source::Xml(imported) => &imported.name,
             Source::Json { algorithm, .. } => &algorithm.name,

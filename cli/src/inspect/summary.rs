@@ -121,7 +121,7 @@ pub fn plan_facts(id: Option<PlanId>, plan: &Plan) -> Facts {
         ("ranks", plan.program.collective.ranks().to_string()),
         ("size", format_size(plan.request.size)),
         ("runtime", plan.request.runtime.to_string()),
-        ("method", printable(&plan.method)),
+        ("method", on_one_line(&plan.method)),
     ]);
     facts
 }
@@ -142,7 +142,7 @@ pub fn describe_collective(programs: &[&Program]) -> String {
         false => String::new(),
     };
     let placements: Vec<_> = programs.iter().map(|program| placement(program)).collect();
-    format!("{}{root}, {}", printable(collective.name()), placements.join(" and "))
+    format!("{}{root}, {}", on_one_line(collective.name()), placements.join(" and "))
 }
 
 pub fn placement(program: &Program) -> &'static str {
@@ -150,7 +150,7 @@ pub fn placement(program: &Program) -> &'static str {
 }
 
 /// Text from a file, without the control characters that a terminal would obey.
-pub fn printable(text: &str) -> String {
+pub fn on_one_line(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
@@ -162,7 +162,7 @@ fn times(plan: &Plan) -> Vec<(&'static str, f64, String)> {
     };
     let mut rows = vec![
         ("plan", plan.predicted_us, gap),
-        ("model's bound", plan.bound_us, format!("limited by {}", printable(&plan.limited_by))),
+        ("model's bound", plan.bound_us, format!("limited by {}", on_one_line(&plan.limited_by))),
     ];
     rows.extend(plan.nccl_us.map(|us| {
         let ratio = us / plan.predicted_us;

@@ -19,7 +19,7 @@ pub enum Command {
     /// List the nodes whose agents have registered
     List {
         /// Only those with a problem, or with one that has this text, such as NIC
-        #[arg(long, value_name = "TEXT", num_args = 0..=1, default_missing_value = "", alias = "problem")]
+        #[arg(long, value_name = "TEXT", num_args = 0..=1, default_missing_value = "")]
         problems: Option<String>,
         #[command(flatten)]
         page: PageArguments,

@@ -159,5 +159,5 @@ fn check_line(check: &Check, noun: &str) -> String {
         Some(reason) => ("FAILED", format!("\n        {reason}")),
     };
     let place = format!("{ranks} ranks on {gpus} {noun}{}", if *gpus == 1 { "" } else { "s" });
-    format!("{verdict:6}  {name:32}  {place:26}  runs: {runs:<3}  {seconds:5.1} s{reason}")
+    format!("{verdict:6}  {name:35}  {place:26}  runs: {runs:<3}  {seconds:5.1} s{reason}")
 }
