@@ -16,8 +16,10 @@ use serde::de::DeserializeOwned;
 use crate::Profile;
 
 const START_BYTES: u64 = 1 << 16;
-/// Also the longest line. A longer one is read as several.
-const BUFFER_BYTES: usize = 1 << 18;
+/// A larger buffer starts 16 bytes into a page, where some AMD processors copy several times slower.
+const BUFFER_BYTES: usize = 1 << 16;
+/// A longer one is read as several.
+const LONGEST_LINE: usize = 1 << 18;
 /// For the inputs that are read whole: dumps and reports.
 const MOST_DOCUMENT_BYTES: u64 = 256 << 20;
 
@@ -161,7 +163,7 @@ fn each_line(
             start = end + 1;
         }
         begun.extend(&buffer[start..]);
-        if begun.len() > BUFFER_BYTES {
+        if begun.len() > LONGEST_LINE {
             read(&std::mem::take(&mut begun))?;
         }
         let length = buffer.len();
