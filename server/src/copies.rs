@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use collsynth_model::{Plan, PlanId};
+use collsynth_model::PlanId;
 use collsynth_proto::{decode_plan, v1};
-use collsynth_renumber::{canonical_request, renumbered};
+use collsynth_renumber::{canonical_request, renumbered_for};
 use collsynth_store::{Author, Candidate};
-use collsynth_target::reprice;
 use collsynth_verify::verify;
 use tonic::Status;
 
@@ -22,9 +21,7 @@ impl Shared {
             let plan = decode_plan(&file).map_err(invalid)?;
             let shared = canonical_request(&request).filter(|it| it.0.key() == plan.request.key());
             let (_, ranks) = shared.ok_or_else(|| invalid("the plan is for another request"))?;
-            // The request's switches have numbers of their own too.
-            let plan = Plan { request, ..renumbered(plan, &ranks).map_err(invalid)?.into_inner() };
-            let plan = verify(reprice(plan).map_err(invalid)?).map_err(invalid)?;
+            let plan = renumbered_for(request, plan, &ranks).map_err(invalid)?;
             Candidate::new(&plan, version).map_err(invalid)
         });
         let copy = copy.await?;

@@ -6,4 +6,4 @@ mod canonical;
 mod plan;
 
 pub use canonical::{Canonical, canonical, canonical_request};
-pub use plan::{permuted_program, permuted_schedule, renumbered};
+pub use plan::{permuted_program, permuted_schedule, renumbered, renumbered_for};

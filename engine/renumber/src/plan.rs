@@ -11,15 +11,31 @@ use itertools::Itertools;
 
 /// The plan with rank `r` called `new_rank[r]`.
 pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, TargetError> {
+    if new_rank.iter().copied().eq(0..plan.request.collective.ranks()) {
+        return Ok(verify(plan)?);
+    }
+    Ok(verify(reprice(permuted_plan(plan, new_rank)?)?)?)
+}
+
+/// Like [`renumbered`], for a request that has the new ranks, and its own numbers for its switches.
+pub fn renumbered_for(
+    request: Request,
+    plan: Plan,
+    new_rank: &[Rank],
+) -> Result<Verified<Plan>, TargetError> {
+    Ok(verify(reprice(Plan { request, ..permuted_plan(plan, new_rank)? })?)?)
+}
+
+/// It still has its old figures.
+fn permuted_plan(plan: Plan, new_rank: &[Rank]) -> Result<Plan, TargetError> {
     let old = &plan.request.collective;
     if !new_rank.iter().copied().sorted().eq(0..old.ranks()) {
         return Err(TargetError::Lacks("the new ranks are not its own in another order"));
     }
-    let plan = verify(plan)?;
+    let plan = verify(plan)?.into_inner();
     if new_rank.is_sorted() {
         return Ok(plan);
     }
-    let plan = plan.into_inner();
     let old = &plan.request.collective;
     if !Kind::STANDARD.contains(&old.kind()) || old.is_in_lockstep() {
         return Err(TargetError::Lacks("its collective does not treat all ranks alike"));
@@ -43,7 +59,7 @@ pub fn renumbered(plan: Plan, new_rank: &[Rank]) -> Result<Verified<Plan>, Targe
     let collective = program.collective.clone();
     let request = Request { topology, collective, sketch: None, ..plan.request };
     target_of(request.runtime).accept(&program, &request)?;
-    Ok(verify(reprice(Plan { request, program, schedule, ..plan })?)?)
+    Ok(Plan { request, program, schedule, ..plan })
 }
 
 /// The very same steps, for a right program of a standard collective. `None` if one of them spans
