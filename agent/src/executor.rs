@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytemuck::Zeroable;
-use collsynth_model::{Program, Rank};
+use collsynth_model::{LINE_BYTES, Program, Rank};
 use collsynth_runtime::tables::{Faults, NOBODY, State};
-use collsynth_runtime::{Area, Call, Communicator, LINE_BYTES, Lowered, Stall, Work};
+use collsynth_runtime::{Area, Call, Communicator, Lowered, Stall, Work};
 use collsynth_verify::{Properties, Verified};
 
 use crate::device::{Allocation, Needs, Region};

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use collsynth_model::{Collective, Rank};
-use collsynth_runtime::LINE_BYTES;
+use collsynth_model::{Collective, LINE_BYTES, Rank};
 
 use crate::device::Region;
 

@@ -4,15 +4,12 @@
 use std::error::Error;
 use std::time::Duration;
 
-use collsynth_model::{Collective, Request, parse_size};
+use collsynth_model::{Collective, JOB_BLOCKS, Request, parse_size};
 use collsynth_synthesize::quick_for_job;
 use collsynth_topology as topology;
 use collsynth_topology::Options;
 use collsynth_verify::verify;
 use nix::time::{ClockId, clock_gettime};
-
-/// The default of `--max-blocks`.
-const JOB_BLOCKS: usize = 32;
 
 fn cpu_time() -> nix::Result<Duration> {
     clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).map(Duration::from)

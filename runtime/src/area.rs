@@ -1,16 +1,15 @@
 //! The memory that a communicator holds for each rank, and how a size is cut to fit it.
 //!
 //! In order: the blocks' states, the counters that peers write, the FIFOs, and scratch. The FIFOs
-//! are two halves for LL and then two for Simple.
+//! are two halves for LL and then two for Simple. Everything starts a cache line, so that no two
+//! counters share one.
 
-use collsynth_model::Rank;
+use collsynth_model::{LINE_BYTES, PACK_BYTES, Rank};
 
 use crate::Error;
 use crate::lower::Needs;
-use crate::tables::{Launch, PACK_BYTES, State};
+use crate::tables::{Launch, State};
 
-/// Everything starts a cache line, so that no two counters share one.
-pub const LINE_BYTES: u64 = 128;
 /// An LL flag holds 16 bits of a message's number.
 const MOST_LL_MESSAGES: u64 = (1 << 16) - 1;
 

@@ -5,9 +5,9 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice};
-use collsynth_model::Rank;
+use collsynth_model::{LINE_BYTES, Rank};
 
-use crate::area::{Area, LINE_BYTES};
+use crate::area::Area;
 use crate::lower::{Connection, Lowered, Needs};
 use crate::pages::{self, Counted, Page};
 use crate::tables::{

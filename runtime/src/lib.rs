@@ -20,7 +20,7 @@ mod settings;
 mod stall;
 pub mod tables;
 
-pub use crate::area::{Area, LINE_BYTES};
+pub use crate::area::Area;
 pub use crate::cache::{Cached, build_digest, cache_folder, digest};
 pub use crate::communicator::{Call, Communicator, Loaded, Work};
 pub use crate::element::{DataType, Operator};

@@ -3,13 +3,15 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use collsynth_model::{Block, Buffer, Collective, Kind, Memory, Op, Program, Protocol, Rank, Step};
+use collsynth_model::{
+    Block, Buffer, Collective, Kind, LINE_BYTES, Memory, Op, PACK_BYTES, Program, Protocol, Rank,
+    Step,
+};
 use collsynth_verify::Verified;
 
-use crate::LINE_BYTES;
 use crate::bursts::{BlockLowering, End};
 use crate::pages::Page;
-use crate::tables::{PACK_BYTES, area};
+use crate::tables::area;
 
 /// A block: its rank, and its number there.
 pub type BlockId = (Rank, usize);

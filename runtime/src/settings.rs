@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use collsynth_model::Topology;
+use collsynth_model::{JOB_BLOCKS, MOST_BLOCKS, Topology};
 use collsynth_topology as topology;
 use collsynth_topology::{Node, Options};
 use serde::{Deserialize, Serialize};
@@ -72,7 +72,7 @@ impl Default for Settings {
             fabric: None,
             calibration: None,
             prefer_plans: false,
-            max_blocks: Self::DEFAULT_BLOCKS,
+            max_blocks: JOB_BLOCKS,
             report: None,
         }
     }
@@ -81,15 +81,12 @@ impl Default for Settings {
 impl Settings {
     /// Holds the settings, as JSON.
     pub const VARIABLE: &str = "COLLSYNTH_SETTINGS";
-    /// As many as NCCL takes at most.
-    const DEFAULT_BLOCKS: usize = 32;
-    pub const MOST_BLOCKS: usize = 64;
 
     /// Refuses a mistake before the job starts. This machine itself is not read: a job on one that
     /// cannot be read still runs, on NCCL.
     pub fn check(&self) -> Result<(), String> {
-        if !(1..=Self::MOST_BLOCKS).contains(&self.max_blocks) {
-            return Err(format!("--max-blocks must be from 1 to {}", Self::MOST_BLOCKS));
+        if !(1..=MOST_BLOCKS).contains(&self.max_blocks) {
+            return Err(format!("--max-blocks must be from 1 to {MOST_BLOCKS}"));
         }
         let options = self.options(self.gpus.clone()).map_err(|error| error.to_string())?;
         match &*self.topology {

@@ -5,7 +5,6 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{DataType, Operator};
 
-pub const PACK_BYTES: u64 = 16;
 /// No rank.
 pub const NOBODY: u32 = u32::MAX;
 

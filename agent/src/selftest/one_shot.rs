@@ -2,8 +2,7 @@
 
 use std::array;
 
-use collsynth_model::Protocol;
-use collsynth_runtime::LINE_BYTES;
+use collsynth_model::{LINE_BYTES, Protocol};
 use itertools::iproduct;
 use serde::Serialize;
 

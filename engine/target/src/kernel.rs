@@ -1,11 +1,14 @@
 //! Our kernel, as a job runs it. It leaves most of a GPU to the job, which computes beside it.
 
 use collsynth_compile::Options;
-use collsynth_model::{Program, Protocol, RankProgram, Request, Runtime};
+use collsynth_model::{
+    JOB_BLOCKS, LINE_BYTES, MOST_BLOCKS, PACK_BYTES, Program, Protocol, RankProgram, Request,
+    Runtime,
+};
 use collsynth_simulate::CostTable;
 
 use crate::kernel_costs::COSTS;
-use crate::{LARGEST_MESSAGE, Limits, MOST_BLOCKS, Target};
+use crate::{LARGEST_MESSAGE, Limits, Target};
 
 /// A rank's room for all its incoming FIFOs under Simple.
 const JOB_FIFO_BYTES: u64 = 32 << 20;
@@ -15,12 +18,6 @@ const JOB_LL_FIFO_BYTES: u64 = 8 << 20;
 const JOB_SCRATCH_BYTES: u64 = 20 << 20;
 /// The same for legs, whose messages lie there. It also holds a pack for each lane of each chunk.
 const LEG_SCRATCH_BYTES: u64 = 128 << 20;
-const PACK_BYTES: u64 = 16;
-/// A tile that is cut down to fit stays a whole number of cache lines.
-const LINE_BYTES: u64 = 128;
-
-/// As many as NCCL takes at most. A job may allow more or fewer.
-const JOB_BLOCKS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Kernel {
@@ -97,6 +94,7 @@ impl Target for Kernel {
         let ranks = program.ranks.iter().filter(|_| self.in_job);
         let slot_bytes = slot_bytes(program);
         let most = ranks.map(|rank| largest_tile(rank, slot_bytes)).min();
+        // A tile that is cut down to fit stays a whole number of cache lines.
         most.map_or(u64::MAX, |most| most - most % LINE_BYTES)
     }
 }

@@ -19,8 +19,6 @@ use collsynth_verify::Fault;
 pub use kernel::in_job;
 pub use price::{MOST_SCRATCH, Pricing, adopt, prove, reprice};
 
-/// Blocks spin on each other, so all must be resident at once. Every GPU has room for this many.
-pub const MOST_BLOCKS: usize = 64;
 /// The most transfers that can be compiled.
 pub const MOST_TRANSFERS: usize = 1 << 23;
 /// Below the limit of every runtime, so that any plan can be exported.

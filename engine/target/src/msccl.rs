@@ -2,11 +2,11 @@
 
 use collsynth_compile::Options;
 use collsynth_formats::msccl_xml::{Dialect, MOST_ELEMENTS, MOST_RANKS, check_loads, has_kind};
-use collsynth_model::{Program, Request, Runtime, graph};
+use collsynth_model::{MOST_BLOCKS, Program, Request, Runtime, graph};
 use collsynth_simulate::{CostTable, NCCL_COSTS};
 use collsynth_verify::verify;
 
-use crate::{LARGEST_MESSAGE, Limits, MOST_BLOCKS, Target, TargetError, check_transfers};
+use crate::{LARGEST_MESSAGE, Limits, Target, TargetError, check_transfers};
 
 pub struct Msccl(pub Runtime);
 

@@ -2,9 +2,8 @@
 
 use std::ffi::c_int;
 
-use collsynth_model::{Kind, Rank};
+use collsynth_model::{Kind, PACK_BYTES, Rank};
 use collsynth_runtime::cuda::Handle;
-use collsynth_runtime::tables::PACK_BYTES;
 use collsynth_runtime::{DataType, Operator};
 
 use crate::real::{INVALID_USAGE, Status, nccl};

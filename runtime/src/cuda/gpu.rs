@@ -5,9 +5,11 @@ use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
+use collsynth_model::PACK_BYTES;
+
 use super::compile::{KernelKind, cached_kernel};
 use super::driver::{Driver, Handle, PEER_ACCESS_ALREADY_ENABLED, made};
-use crate::tables::{Action, PACK_BYTES, Sweep};
+use crate::tables::{Action, Sweep};
 use crate::{Error, Work};
 
 /// The kernel's fences need Volta's memory model.

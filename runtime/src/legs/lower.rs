@@ -3,15 +3,14 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use collsynth_model::{
-    Block, Buffer, Kind, Leg, Legs, Move, Op, Peers, Program, Protocol, Rail, Rank, RankProgram,
-    Slot, Step,
+    Block, Buffer, Kind, Leg, Legs, Move, Op, PACK_BYTES, Peers, Program, Protocol, Rail, Rank,
+    RankProgram, Slot, Step,
 };
 use collsynth_verify::{Verified, verify};
 
 use crate::Error;
 use crate::area::unit;
 use crate::lower::Lowered;
-use crate::tables::PACK_BYTES;
 
 /// A leg on one rank. Its launch is lowered at first, and then loaded.
 pub struct OwnLeg<Launch> {

@@ -5,14 +5,14 @@
 
 mod lower;
 
-use collsynth_model::{Buffer, Legs, Move, Program, Rail, Rank, Slot};
+use collsynth_model::{Buffer, Legs, MOST_BLOCKS, Move, PACK_BYTES, Program, Rail, Rank, Slot};
 use collsynth_verify::Verified;
 
 pub use self::lower::{OwnLeg, OwnMessage, legs_in_one_launch};
 use crate::area::chunk_bytes;
 use crate::lower::spill_bytes;
-use crate::tables::{PACK_BYTES, Sweep};
-use crate::{Area, Call, Communicator, Error, Loaded, Lowered, Settings, Work};
+use crate::tables::Sweep;
+use crate::{Area, Call, Communicator, Error, Loaded, Lowered, Work};
 
 pub struct OwnLegs<Launch> {
     pub list: Vec<OwnLeg<Launch>>,
@@ -61,7 +61,7 @@ impl OwnLegs<Lowered> {
     ) -> Result<Self, Error> {
         let legs = program.legs.as_ref().ok_or(Error::DoesNotFit("shared memory"))?;
         // Checked before the lanes are laid out, since a file may ask for any number.
-        if legs.lanes as usize > Settings::MOST_BLOCKS {
+        if legs.lanes as usize > MOST_BLOCKS {
             return Err(Error::DoesNotFit("thread blocks"));
         }
         let (chunks, lanes) = (u64::from(program.chunks), u64::from(legs.lanes));

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-use collsynth_model::{Collective, CollectiveError, Rank, Request, Topology};
+use collsynth_model::{Collective, CollectiveError, MOST_BLOCKS, Rank, Request, Topology};
 use collsynth_runtime::cuda::{Gpu, made};
 use collsynth_runtime::{Area, Settings, build_digest};
 use itertools::Itertools;
@@ -76,7 +76,7 @@ impl Machine {
             most_blocks: (identity.heritage.most_blocks.unwrap_or(usize::MAX))
                 .min(settings.max_blocks)
                 .min(gpu.multiprocessors)
-                .clamp(1, Settings::MOST_BLOCKS),
+                .clamp(1, MOST_BLOCKS),
         }))?;
         let own = OwnNode::survey(session, gpu, &members, settings)?;
         let Cluster { topology, nodes, has_racks, domain, hardware } =

@@ -4,11 +4,10 @@
 
 use std::error::Error;
 
-use collsynth_model::Collective;
+use collsynth_model::{Collective, LINE_BYTES, PACK_BYTES};
 use collsynth_proto::{news, v1};
 use collsynth_runtime::cuda::{Borrowed, Stream, is_done, made};
-use collsynth_runtime::tables::PACK_BYTES;
-use collsynth_runtime::{Cached, ExactData, LINE_BYTES};
+use collsynth_runtime::{Cached, ExactData};
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
