@@ -2,7 +2,6 @@
 //! sums them up. The argument is `times`, `methods`, `numberings` or `links`.
 
 #[path = "../../tests/system/tests/system/random.rs"]
-#[expect(dead_code, reason = "`renumbered` does not tell where the root went")]
 mod random;
 
 use std::time::Duration;
@@ -101,12 +100,7 @@ fn main() {
             }
             "numberings" => (0..2)
                 .filter_map(|seed| {
-                    let mut new_rank = Vec::from_iter(0..topology.gpus());
-                    Rng::with_seed(seed).shuffle(&mut new_rank);
-                    let collective =
-                        Collective::new(collective.kind(), topology.gpus(), new_rank[0]).ok()?;
-                    let topology = topology.renumbered(&new_rank);
-                    time_us(&Request { topology, collective, ..request.clone() })
+                    time_us(&random::renumbered(&request, &mut Rng::with_seed(seed)))
                 })
                 .collect(),
             "links" => Vec::from_iter(time_us(&with_a_faster_link(&request))),

@@ -14,7 +14,7 @@ use collsynth_verify::{Fault, Verified, verify};
 use fastrand::Rng;
 use itertools::{Itertools, iproduct};
 
-use crate::{GIB, cluster, random, request};
+use crate::{GIB, cluster, random, request, shuffled};
 
 const SUMS_AND_GATHERS: [Kind; 3] = [Kind::Allgather, Kind::ReduceScatter, Kind::Allreduce];
 
@@ -93,7 +93,7 @@ fn every_collective_is_right_on_random_clusters() {
             0 => random::switched(rng.usize(5..=12), &mut rng),
             _ => h100s(&(0..rng.usize(2..=4)).map(|_| rng.usize(1..=4)).collect_vec()),
         };
-        let topology = random::renumbered(&topology, &mut rng);
+        let topology = shuffled(&topology, &mut rng);
         let request = request(&topology, kind, 1 << rng.u32(4..=32));
         let plan = quick_for_job(&request, rng.usize(1..=32))
             .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
@@ -115,7 +115,7 @@ fn every_collective_is_right_on_random_clusters() {
 fn collectives_on_rails_are_right_in_place_and_in_any_numbering() {
     let mut rng = Rng::with_seed(0);
     for (kind, in_place) in iproduct!(SUMS_AND_GATHERS, [false, true]) {
-        let topology = random::renumbered(&h100s(&[3; 4]), &mut rng);
+        let topology = shuffled(&h100s(&[3; 4]), &mut rng);
         let method = Some("rail-collectives".into());
         let plan =
             quick(&Request { method, in_place, ..request(&topology, kind, 1 << 16) }).unwrap();

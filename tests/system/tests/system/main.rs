@@ -29,6 +29,7 @@ use collsynth_simulate::simulate;
 use collsynth_target::target_of;
 use collsynth_topology::{Options, named_with};
 use collsynth_verify::Verified;
+use fastrand::Rng;
 use needs::path_from;
 
 const GIB: u64 = 1 << 30;
@@ -36,6 +37,10 @@ const GIB: u64 = 1 << 30;
 fn cluster(name: &str, nodes: usize) -> Topology {
     let options = Options { nodes: (nodes > 1).then_some(nodes), ..Options::default() };
     named_with(name, &options).unwrap().topology
+}
+
+fn shuffled(topology: &Topology, rng: &mut Rng) -> Topology {
+    topology.renumbered(&random::order(topology.gpus(), rng))
 }
 
 fn request(topology: &Topology, kind: Kind, size: u64) -> Request {

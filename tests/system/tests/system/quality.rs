@@ -6,7 +6,7 @@ use collsynth_synthesize::{quick, runners_up};
 use collsynth_topology::{Options, named_with, parse_bandwidth};
 use fastrand::Rng;
 
-use crate::{GIB, cluster, deep, prediction, random, request, share_by_links};
+use crate::{GIB, cluster, deep, prediction, random, request, share_by_links, shuffled};
 
 /// Also checks that the plan fits a real GPU.
 fn plan(topology: &Topology, kind: Kind, size: u64) -> Plan {
@@ -32,7 +32,7 @@ fn allgather_reaches_the_bound_with_shallow_trees_however_the_gpus_are_numbered(
     let mut rng = Rng::with_seed(0);
     for (name, nodes, hops) in [("dgx-a100", 2, 3), ("dgx-a100", 8, 3), ("torus:8x8", 1, 11)] {
         let topology = cluster(name, nodes);
-        for topology in [random::renumbered(&topology, &mut rng), topology] {
+        for topology in [shuffled(&topology, &mut rng), topology] {
             let plan = allgather_on_trees(&topology);
             let share = share_by_links(&plan);
             // MSCCL's chunks are a power of two, which costs a little.
@@ -104,7 +104,7 @@ fn small_messages_cross_a_cluster_in_few_hops() {
 #[test]
 fn a_small_allreduce_on_many_nodes_beats_nccl_however_the_gpus_are_numbered() {
     let topology = cluster("dgx-h100", 24);
-    for topology in [random::renumbered(&topology, &mut Rng::with_seed(0)), topology] {
+    for topology in [shuffled(&topology, &mut Rng::with_seed(0)), topology] {
         let plan = plan(&topology, Kind::Allreduce, 64 << 10);
         assert!(plan.predicted_us < plan.nccl_us.unwrap(), "by {}", plan.method);
     }

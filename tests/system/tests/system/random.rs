@@ -1,6 +1,6 @@
-//! Connected topologies that nobody designed.
+//! Connected topologies and numberings that nobody designed.
 
-use collsynth_model::{LinkKind, SwitchKind, Topology, Wiring};
+use collsynth_model::{Collective, LinkKind, Request, SwitchKind, Topology, Wiring};
 use fastrand::Rng;
 
 fn bandwidth(rng: &mut Rng) -> f64 {
@@ -9,8 +9,7 @@ fn bandwidth(rng: &mut Rng) -> f64 {
 
 /// A cycle through all GPUs and about as many more links, of unequal speeds.
 pub fn direct(gpus: usize, one_way: bool, rng: &mut Rng) -> Topology {
-    let mut order: Vec<usize> = (0..gpus).collect();
-    rng.shuffle(&mut order);
+    let order = order(gpus, rng);
     let mut pairs: Vec<_> = (0..gpus).map(|at| (order[at], order[(at + 1) % gpus])).collect();
     pairs.extend((0..gpus).map(|_| (rng.usize(..gpus), rng.usize(..gpus))));
     let mut wiring = Wiring::with_gpus(gpus);
@@ -52,8 +51,18 @@ pub fn any(gpus: usize, rng: &mut Rng) -> Topology {
     }
 }
 
-pub fn renumbered(topology: &Topology, rng: &mut Rng) -> Topology {
-    let mut new_ranks: Vec<usize> = (0..topology.gpus()).collect();
-    rng.shuffle(&mut new_ranks);
-    topology.renumbered(&new_ranks)
+/// The ranks in any order.
+pub fn order(gpus: usize, rng: &mut Rng) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..gpus).collect();
+    rng.shuffle(&mut order);
+    order
+}
+
+/// The same request, with other numbers for its GPUs.
+pub fn renumbered(request: &Request, rng: &mut Rng) -> Request {
+    let Request { topology, collective, .. } = request;
+    let new_rank = order(topology.gpus(), rng);
+    let collective =
+        Collective::new(collective.kind(), new_rank.len(), new_rank[collective.root()]).unwrap();
+    Request { topology: topology.renumbered(&new_rank), collective, ..request.clone() }
 }

@@ -5,7 +5,7 @@ use collsynth_renumber::{canonical, renumbered};
 use collsynth_synthesize::quick;
 use fastrand::Rng;
 
-use crate::{cluster, random};
+use crate::{cluster, random, shuffled};
 
 #[test]
 fn every_numbering_of_a_machine_has_the_same_canonical_form() {
@@ -21,7 +21,7 @@ fn every_numbering_of_a_machine_has_the_same_canonical_form() {
     let mut topologies = Vec::from(named.map(|(name, nodes)| cluster(name, nodes)));
     topologies.extend((2..20).map(|gpus| random::any(gpus, &mut rng)));
     for (index, topology) in topologies.iter().enumerate() {
-        let other = random::renumbered(topology, &mut rng);
+        let other = shuffled(topology, &mut rng);
         assert!(
             canonical(topology, None).topology == canonical(&other, None).topology,
             "topology {index}"

@@ -46,15 +46,7 @@ fn a_first_plan_is_the_same_each_time_and_has_the_score_that_pricing_gives() {
 fn the_numbering_of_the_gpus_does_not_matter() {
     for seed in 0..40 {
         let request = seeded(seed);
-        let mut new_rank = Vec::from_iter(0..request.topology.gpus());
-        Rng::with_seed(seed).shuffle(&mut new_rank);
-        let collective =
-            Collective::new(request.collective.kind(), new_rank.len(), new_rank[0]).unwrap();
-        let other = Request {
-            topology: request.topology.renumbered(&new_rank),
-            collective,
-            ..request.clone()
-        };
+        let other = random::renumbered(&request, &mut Rng::with_seed(seed));
         let ratio = quick(&request).unwrap().predicted_us / quick(&other).unwrap().predicted_us;
         assert!((1.0 / 1.03..1.03).contains(&ratio), "seed {seed}: {ratio}");
     }
