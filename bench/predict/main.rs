@@ -13,7 +13,7 @@ use collsynth_model::{Kind, MachineKind};
 use collsynth_report::{Axis, Plot, Scale, Series, Style};
 
 use crate::left_out::misses_without;
-use crate::measured::{Errors, MACHINES, Row, compare, errors};
+use crate::measured::{Errors, Row, errors, machines};
 use crate::systems::{Miss, all_misses, as_shipped, spread, systems};
 
 type Predicted = fn(&Row) -> Option<f64>;
@@ -30,8 +30,8 @@ fn main() -> std::io::Result<()> {
         std::process::exit(2);
     };
     std::fs::create_dir_all(folder)?;
-    print_errors(corpus);
-    let machines = MACHINES.map(|(machine, file)| (machine, compare(corpus, machine, file)));
+    let machines = machines(corpus);
+    print_errors(corpus, &machines);
     println!("| Prediction | Machine | Rows | Median error | 90th percentile | Worst |");
     println!("|---|---|--:|--:|--:|--:|");
     for (file, title, predicted) in PREDICTORS {
@@ -47,7 +47,7 @@ fn main() -> std::io::Result<()> {
 }
 
 /// By kind of machine, and then by system, as shipped and with the system left out of the fit.
-fn print_errors(corpus: &Path) {
+fn print_errors(corpus: &Path, machines: &[(&str, Vec<Row>)]) {
     let systems = systems(corpus);
     let cells = |misses: &[&Miss]| {
         let text = |[median, ninetieth]: [f64; 2]| {
@@ -55,7 +55,7 @@ fn print_errors(corpus: &Path) {
         };
         spread(misses.iter().copied()).map(|band| band.map_or(String::new(), text)).join(" | ")
     };
-    let all = all_misses(corpus, &systems);
+    let all = all_misses(&systems, machines);
     println!("| Kind of machine | Rows | To 1 MiB | To 64 MiB | Above |\n|---|--:|--:|--:|--:|");
     for kind in MachineKind::ALL {
         let misses = Vec::from_iter(all.iter().filter(|miss| miss.kind == kind));

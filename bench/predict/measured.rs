@@ -9,7 +9,7 @@ use collsynth_topology::{Options, named_with};
 use crate::ring::ring;
 
 /// Each machine, and its file in `nccl-measured/`.
-pub const MACHINES: [(&str, &str); 3] = [
+const MACHINES: [(&str, &str); 3] = [
     ("dgx-a100", "a100_sxm_nccl2.27.3.csv"),
     ("dgx-h100", "h100_sxm_nccl2.29.2.csv"),
     ("dgx-b200", "b200_sxm_nccl2.29.2.csv"),
@@ -25,8 +25,13 @@ pub struct Row {
     pub simulated_us: Option<f64>,
 }
 
+/// Each machine's name and rows.
+pub fn machines(corpus: &Path) -> [(&'static str, Vec<Row>); 3] {
+    MACHINES.map(|(machine, file)| (machine, compare(corpus, machine, file)))
+}
+
 /// The file's columns are collective, gpus, size_bytes and time_us.
-pub fn compare(corpus: &Path, machine: &str, file: &str) -> Vec<Row> {
+fn compare(corpus: &Path, machine: &str, file: &str) -> Vec<Row> {
     let path = corpus.join("nccl-measured").join(file);
     let text = std::fs::read_to_string(&path).unwrap_or_else(|e| panic!("{}: {e}", path.display()));
     let row = |line: &str| {

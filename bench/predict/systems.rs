@@ -8,7 +8,7 @@ use collsynth_topology::{Options, load, parse_bandwidth, parse_gpus};
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::measured::{MACHINES, compare};
+use crate::measured::Row;
 
 pub struct System {
     pub name: String,
@@ -57,8 +57,8 @@ pub fn systems(corpus: &Path) -> Vec<System> {
 }
 
 /// Of the systems, and of NVIDIA's measurements on single nodes.
-pub fn all_misses(corpus: &Path, systems: &[System]) -> Vec<Miss> {
-    let rows = MACHINES.iter().flat_map(|(machine, file)| compare(corpus, machine, file));
+pub fn all_misses(systems: &[System], machines: &[(&str, Vec<Row>)]) -> Vec<Miss> {
+    let rows = machines.iter().flat_map(|(_, rows)| rows);
     let on_switches = rows.map(|row| Miss {
         kind: MachineKind::Switch,
         size: row.size,

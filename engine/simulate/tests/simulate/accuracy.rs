@@ -2,14 +2,13 @@
 
 use collsynth_model::{Kind, MachineKind, Protocol};
 
-use crate::measured::{MACHINES, Row, compare, errors};
+use crate::measured::{Row, errors, machines};
 use crate::ring::ring;
 use crate::systems::{all_misses, as_shipped, spread, systems};
 
 fn assert_close(least_rows: usize, predicted_us: fn(&Row) -> Option<f64>) {
     let Some(corpus) = crate::needs::path_from("COLLSYNTH_CORPUS") else { return };
-    for (machine, file) in MACHINES {
-        let rows = compare(&corpus, machine, file);
+    for (machine, rows) in machines(&corpus) {
         let errors = errors(&rows, predicted_us);
         assert!(errors.rows >= least_rows, "{machine}: {errors:?}");
         assert!(errors.median <= 0.15 && errors.ninetieth <= 0.35, "{machine}: {errors:?}");
@@ -48,7 +47,7 @@ fn the_model_of_nccl_is_close_on_all_kinds_of_machine() {
 #[test]
 fn the_margins_are_the_measured_errors() {
     let Some(corpus) = crate::needs::path_from("COLLSYNTH_CORPUS") else { return };
-    let misses = all_misses(&corpus, &systems(&corpus));
+    let misses = all_misses(&systems(&corpus), &machines(&corpus));
     for kind in MachineKind::ALL {
         let measured = spread(misses.iter().filter(|miss| miss.kind == kind));
         let rounded_up = measured.map(|band| (band.unwrap()[1] * 20.0).ceil() / 20.0);
