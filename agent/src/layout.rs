@@ -52,14 +52,19 @@ impl Layout {
         self.stride * self.ranks.len() as u64
     }
 
+    /// Where the rank's input and output start, within its own memory.
+    pub fn starts(&self, collective: &Collective, rank: Rank) -> (u64, u64) {
+        let (input, output) = if self.in_place { collective.in_place_starts(rank) } else { (0, 0) };
+        (self.input + input as u64 * self.part_bytes, self.output + output as u64 * self.part_bytes)
+    }
+
     pub fn place(&self, collective: &Collective, rank: Rank, memory: Region) -> RankBuffers {
         let own = memory.part(rank - self.ranks.start, self.stride);
         let (inputs, outputs) = (collective.input_parts(), collective.output_parts());
         let bytes = |parts: usize| parts as u64 * self.part_bytes;
-        let (input_start, output_start) =
-            if self.in_place { collective.in_place_starts(rank) } else { (0, 0) };
-        let input = own.slice(self.input + bytes(input_start), bytes(inputs));
-        let output = own.slice(self.output + bytes(output_start), bytes(outputs));
+        let (input_start, output_start) = self.starts(collective, rank);
+        let input = own.slice(input_start, bytes(inputs));
+        let output = own.slice(output_start, bytes(outputs));
 
         // A custom collective may use any buffer, since its definition can be unknown.
         let uses_all = self.in_place || collective.definition().is_some();

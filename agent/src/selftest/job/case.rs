@@ -62,9 +62,7 @@ impl Placed {
         let (part_bytes, shift) = (case.elements_per_part * width, u64::from(case.misaligned));
         let layout =
             Layout::new(&collective, rank..rank + 1, case.in_place, part_bytes, shift * width);
-        let starts = if case.in_place { collective.in_place_starts(rank) } else { (0, 0) };
-        let input = layout.input + starts.0 as u64 * part_bytes;
-        let output = layout.output + starts.1 as u64 * part_bytes;
+        let (input, output) = layout.starts(&collective, rank);
         let bytes = layout.bytes() as usize;
         // SAFETY: a context is current.
         let address = made(|new| unsafe { member.streams[0].gpu.driver.allocate(new, bytes) })?;
