@@ -15,6 +15,11 @@ use serde_json::{Value, json};
 pub const INDEX: &str = "job.json";
 const FORMAT_VERSION: u32 = 1;
 
+/// The name under which this plan file is staged.
+pub fn plan_name(file: &[u8]) -> String {
+    format!("{}.plan", PlanId::of(file))
+}
+
 /// Fetches the job's plans, and gives `write` each file's name and content, the index last.
 pub async fn write_files(
     client: &Client,
@@ -37,7 +42,7 @@ pub async fn write_files(
         let file = tokio::task::spawn_blocking(renumber)
             .await?
             .with_context(|| format!("plan {:.12}", key.0))?;
-        let name = format!("{}.plan", PlanId::of(&file));
+        let name = plan_name(&file);
         write(&name, &file)?;
         names.insert(key, name);
     }

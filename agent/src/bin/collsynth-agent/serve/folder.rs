@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use collsynth_client::Client;
-use collsynth_launch::staged::{INDEX, write_files};
-use collsynth_model::{PlanId, format_size};
+use collsynth_launch::staged::{INDEX, plan_name, write_files};
+use collsynth_model::format_size;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
@@ -191,7 +191,7 @@ fn remove_index(folder: &Path) -> io::Result<()> {
 fn remove_plans(folder: &Path, names: HashSet<&str>) -> io::Result<()> {
     for name in names {
         let path = folder.join(name);
-        if fs::read(&path).is_ok_and(|file| name == format!("{}.plan", PlanId::of(&file))) {
+        if fs::read(&path).is_ok_and(|file| name == plan_name(&file)) {
             fs::remove_file(path)?;
         }
     }
