@@ -150,11 +150,6 @@ impl Device {
         self.is_gpu && !self.describe_machine().contains("(stand-in)")
     }
 
-    /// As `--device` takes it.
-    pub fn name(&self) -> &'static str {
-        if self.is_gpu { "cuda" } else { "host" }
-    }
-
     /// The GPUs that there are. The host stands in for any number.
     pub fn gpus(&self) -> usize {
         self.backend.gpus()

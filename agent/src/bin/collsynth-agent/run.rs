@@ -71,10 +71,10 @@ pub struct Arguments {
     source: Source,
 }
 
-pub fn run(arguments: &Arguments, device: DeviceName, json: bool) -> Result<(), Failure> {
+pub fn run(arguments: &Arguments, device_name: DeviceName, json: bool) -> Result<(), Failure> {
     let loaded = arguments.source.load()?;
     let types = arguments.types(&loaded).map_err(Failure::BadInput)?;
-    let mut device = device.open()?;
+    let mut device = device_name.open()?;
     let chosen = arguments.choose_gpus(&loaded, &device).map_err(Failure::BadInput)?;
     if let Some(gpus) = &chosen {
         device = Device::cuda_on(gpus)?;
@@ -124,7 +124,7 @@ pub fn run(arguments: &Arguments, device: DeviceName, json: bool) -> Result<(), 
     let wrong: Option<u64> = rows.iter().map(|row| row.wrong).sum();
     if json {
         let result = json!({
-            "device": device.name(),
+            "device": device_name.name(),
             "description": description,
             "id": loaded.plan.map(|(id, _)| id.to_string()),
             "collective": first.collective.name(),

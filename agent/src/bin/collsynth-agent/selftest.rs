@@ -37,11 +37,11 @@ enum Part {
     Library,
 }
 
-pub fn run(arguments: &Arguments, device: DeviceName, json: bool) -> Result<(), Failure> {
+pub fn run(arguments: &Arguments, device_name: DeviceName, json: bool) -> Result<(), Failure> {
     if arguments.output.is_some() && arguments.only == Some(Part::Library) {
         return Err(Failure::BadInput(anyhow!("--only library measures no costs for -o to write")));
     }
-    let (device, start) = (device.open()?, Instant::now());
+    let (device, start) = (device_name.open()?, Instant::now());
     if let Some(path) = &arguments.output {
         check_output(path, &device).context("-o").map_err(Failure::BadInput)?;
     }
@@ -94,7 +94,7 @@ pub fn run(arguments: &Arguments, device: DeviceName, json: bool) -> Result<(), 
     if json {
         let result = json!({
             "ok": ok,
-            "device": device.name(),
+            "device": device_name.name(),
             "description": description,
             "duration_us": seconds * 1e6,
             "checks": checks,
