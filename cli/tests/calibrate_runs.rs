@@ -1,22 +1,22 @@
 //! `collsynth calibrate` lays each run on the GPUs that it ran on.
 
+mod binary;
 #[path = "../../tests/needs.rs"]
 mod needs;
 
 use std::fmt::Write;
 use std::path::Path;
-use std::process::Command;
 
 use collsynth_model::{Collective, Kind, Topology};
 use collsynth_simulate::NcclModel;
 use collsynth_topology::{Options, named_with, parse, parse_gpus};
 use serde_json::Value;
 
+use crate::binary::collsynth;
+
 /// The report, or else `Null`, and what went to stderr.
 fn calibrate(folder: &Path, arguments: &str) -> (Value, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_collsynth"));
-    command.current_dir(folder).args(["calibrate", "--json"]).args(arguments.split(' '));
-    let output = command.output().unwrap();
+    let output = collsynth(folder, &format!("calibrate --json {arguments}")).output().unwrap();
     let report = output.status.success().then(|| serde_json::from_slice(&output.stdout).unwrap());
     (report.unwrap_or_default(), String::from_utf8(output.stderr).unwrap())
 }

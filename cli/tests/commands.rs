@@ -1,10 +1,14 @@
 //! `plan`, `solve`, `pareto` and `profile`, as a user runs them.
 
+mod binary;
+
 use std::process::Command;
 
 use collsynth_browser::Browser;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+
+use crate::binary::collsynth;
 
 struct Folder(TempDir);
 
@@ -19,13 +23,7 @@ impl Folder {
 
     /// Stdout and stderr.
     fn run(&self, arguments: &str, status: i32) -> (String, String) {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_collsynth"));
-        let output = command
-            .args(arguments.split_whitespace())
-            .current_dir(&self.0)
-            .env_remove("COLLSYNTH_SERVER")
-            .output()
-            .unwrap();
+        let output = collsynth(&self.0, arguments).output().unwrap();
         assert_eq!(output.status.code(), Some(status), "{arguments}: {output:?}");
         (String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
     }
@@ -188,9 +186,7 @@ fn a_reader_that_has_left_changes_neither_the_status_nor_stderr() {
     {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        let mut command = Command::new(env!("CARGO_BIN_EXE_collsynth"));
-        let command = command.args(arguments.split(' ')).current_dir(&folder.0).stdout(writer);
-        let output = command.output().unwrap();
+        let output = collsynth(&folder.0, arguments).stdout(writer).output().unwrap();
         assert!(output.status.success(), "{arguments}: {output:?}");
         assert_eq!(String::from_utf8(output.stderr).unwrap(), folder.run(arguments, 0).1);
     }

@@ -1,5 +1,6 @@
 //! `check`, `show` and `export`, as a user runs them.
 
+mod binary;
 #[path = "../../tests/needs.rs"]
 mod needs;
 
@@ -9,6 +10,8 @@ use collsynth_model::{Collective, Kind, Plan, PlanId, Request};
 use collsynth_topology as topology;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+
+use crate::binary::collsynth;
 
 /// An allreduce on two ranks, for both placements.
 const PAIR: &str = r#"<algo name="pair" proto="Simple" nchannels="1" nchunksperloop="1" ngpus="2" coll="allreduce" inplace="1" outofplace="1" minBytes="64" maxBytes="4096">
@@ -37,6 +40,15 @@ struct Ran {
     stderr: String,
 }
 
+impl Ran {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        let status = output.status.code().unwrap();
+        Self { status, stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+}
+
 impl Folder {
     fn new() -> Self {
         let folder = Self(TempDir::new().unwrap());
@@ -63,18 +75,9 @@ impl Folder {
         bytes
     }
 
-    fn run_program(&self, program: &str, arguments: &str) -> Ran {
-        let mut command = Command::new(program);
-        command.args(arguments.split(' ')).current_dir(&self.0).env_remove("COLLSYNTH_SERVER");
-        let output = command.output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        let status = output.status.code().unwrap();
-        Ran { status, stdout: text(output.stdout), stderr: text(output.stderr) }
-    }
-
     #[track_caller]
     fn run(&self, arguments: &str, status: i32) -> Ran {
-        let ran = self.run_program(env!("CARGO_BIN_EXE_collsynth"), arguments);
+        let ran = Ran::of(&mut collsynth(&self.0, arguments));
         assert_eq!(ran.status, status, "{arguments}\n{}{}", ran.stdout, ran.stderr);
         ran
     }
@@ -246,10 +249,9 @@ fn every_collective_is_still_right_in_both_formats() {
             );
         }
         if let Some(referee) = &referee {
-            let judged = folder.run_program(
-                "python3",
-                &format!("-B {referee} out.xml --root 3 --fabric dgx1 --runs 1"),
-            );
+            let arguments = format!("-B {referee} out.xml --root 3 --fabric dgx1 --runs 1");
+            let judged =
+                Ran::of(Command::new("python3").args(arguments.split(' ')).current_dir(&folder.0));
             assert_eq!(judged.status, 0, "{kind}: {}{}", judged.stdout, judged.stderr);
         }
     }
@@ -288,7 +290,7 @@ fn control_characters_from_files_and_arguments_are_spelled_out() {
         &format!("check {HOSTILE}"),
         &format!("plan {HOSTILE}"),
     ] {
-        let ran = folder.run_program(env!("CARGO_BIN_EXE_collsynth"), arguments);
+        let ran = Ran::of(&mut collsynth(&folder.0, arguments));
         let said = ran.stdout + &ran.stderr;
         assert_contains(&said, r"\u202e");
         assert!(!said.contains(['\u{1b}', '\u{9b}', '\u{202e}', '\u{7}']), "{said:?}");

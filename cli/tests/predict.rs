@@ -1,16 +1,19 @@
 //! `collsynth calibrate`.
 
+mod binary;
 #[path = "../../tests/needs.rs"]
 mod needs;
 
 use std::fmt::Write;
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use collsynth_model::{Calibration, Collective, Kind, Request, Topology};
 use collsynth_simulate::NcclModel;
 use collsynth_topology::{Options, load, named};
 use serde_json::Value;
+
+use crate::binary::collsynth;
 
 const SLOW: Calibration = Calibration {
     link_efficiency: Some(0.5),
@@ -21,8 +24,7 @@ const SLOW: Calibration = Calibration {
 };
 
 fn calibrate(folder: &Path, arguments: &str) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_collsynth"));
-    command.current_dir(folder).arg("calibrate").args(arguments.split(' ')).output().unwrap()
+    collsynth(folder, &format!("calibrate {arguments}")).output().unwrap()
 }
 
 fn json_of(output: &Output) -> Value {
@@ -81,9 +83,7 @@ fn a_calibration_carries_over_to_other_nodes_and_a_tray_stays_a_tray() {
     let folder = folder_with(&[("run", &format!("./all_gather_perf\n{}", table(10..32)))]);
     json_of(&calibrate(folder.path(), "run -t dgx-a100 -o slow.json --json"));
     let topology = |arguments: &str| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_collsynth"));
-        command.current_dir(&folder).args(["topology", "--json"]).args(arguments.split(' '));
-        json_of(&command.output().unwrap())
+        json_of(&collsynth(&folder, &format!("topology --json {arguments}")).output().unwrap())
     };
     topology("gb300 --calibration slow.json -o tray.json");
     assert_eq!(topology("tray.json --nodes 36 -o racks.json")["domains"], 2);

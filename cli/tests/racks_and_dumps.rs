@@ -1,17 +1,19 @@
 //! `collsynth topology` on files in the shape of users' reports: racks, NCCL's dumps and Slurm's
 //! networks. These pass if COLLSYNTH_CORPUS is unset.
 
+mod binary;
 #[path = "../../tests/needs.rs"]
 mod needs;
 
-use std::process::{Command, Output};
+use std::process::Output;
 
 use serde_json::{Value, json};
 
+use crate::binary::collsynth;
+
 fn run(arguments: &str) -> Option<Output> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_collsynth"));
-    command.current_dir(needs::path_from("COLLSYNTH_CORPUS")?.join("reports"));
-    Some(command.args(["topology", "--json"]).args(arguments.split(' ')).output().unwrap())
+    let folder = needs::path_from("COLLSYNTH_CORPUS")?.join("reports");
+    Some(collsynth(folder, &format!("topology --json {arguments}")).output().unwrap())
 }
 
 fn described(arguments: &str) -> Option<Value> {

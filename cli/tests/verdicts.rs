@@ -1,17 +1,18 @@
 //! What `collsynth plan` claims, and how sure it says that it is.
 
+mod binary;
 #[path = "../../tests/needs.rs"]
 mod needs;
 
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use serde_json::Value;
 
+use crate::binary::collsynth;
+
 fn run(folder: &Path, arguments: &str) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_collsynth"));
-    command.current_dir(folder).args(["plan", "--budget=0s"]).args(arguments.split(' '));
-    command.output().unwrap()
+    collsynth(folder, &format!("plan --budget=0s {arguments}")).output().unwrap()
 }
 
 fn plan_in(folder: &Path, arguments: &str) -> Value {
