@@ -48,6 +48,8 @@ impl<'a> Writer<'a> {
     }
 }
 
+type TextAndSeat = (Box<[u8]>, usize);
+
 /// A seat is one address in one process, which holds one communicator at a time. Thousands of
 /// processes may have the same address and process id, so no lookup walks through them.
 #[derive(Default)]
@@ -57,7 +59,7 @@ pub struct Writers {
     /// By address, process id and the host's name backwards, so names that end alike are neighbours.
     by_host: BTreeMap<(u64, u64, Vec<u8>), usize>,
     /// By address and a hash of a writer as it was written. It spares most calls the rest.
-    by_text: FxHashMap<(u64, u64), (Box<[u8]>, usize)>,
+    by_text: FxHashMap<(u64, u64), TextAndSeat>,
     /// By seat and size, since a line that two writers have spliced may have a wrong size.
     members: FxHashMap<(usize, u32), usize>,
     /// By address and size, for a line that has lost its writer.
