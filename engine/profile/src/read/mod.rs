@@ -5,7 +5,7 @@ mod log;
 mod pytorch;
 mod report;
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, Cursor, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
@@ -16,8 +16,8 @@ use serde::de::DeserializeOwned;
 use crate::Profile;
 
 const START_BYTES: u64 = 1 << 16;
-/// A larger buffer starts 16 bytes into a page, where some AMD processors copy several times slower.
 const BUFFER_BYTES: usize = 1 << 16;
+const PAGE_BYTES: usize = 4096;
 /// A longer one is read as several.
 const LONGEST_LINE: usize = 1 << 18;
 /// For the inputs that are read whole: dumps and reports.
@@ -77,7 +77,6 @@ pub fn any(profile: &mut Profile, name: &str, file: &mut dyn Read) -> Result<(),
     };
     let (start, text) =
         peek(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file))?;
-    let text = BufReader::with_capacity(BUFFER_BYTES, text);
     let has = |word: &str| find(&start, word.as_bytes()).is_some();
     let (calls_before, left_out_before) = (profile.calls, profile.left_out.clone());
     let skipped_before = profile.skipped_lines;
@@ -143,12 +142,16 @@ fn peek(mut file: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
 
 /// Lines that lie whole in the buffer are not copied.
 fn each_line(
-    mut text: impl BufRead,
+    mut text: impl Read,
     mut read: impl FnMut(&[u8]) -> Result<(), ReadError>,
 ) -> Result<(), ReadError> {
-    let mut begun = Vec::new();
+    // Some processors copy from a file several times faster if the buffer starts on a page.
+    let (mut room, mut begun) = (vec![0; BUFFER_BYTES + PAGE_BYTES], Vec::new());
+    let page = room.as_ptr().align_offset(PAGE_BYTES);
+    let room = &mut room[page..page + BUFFER_BYTES];
     loop {
-        let buffer = text.fill_buf()?;
+        let length = text.read(room)?;
+        let buffer = &room[..length];
         if buffer.is_empty() {
             return read(&begun);
         }
@@ -166,7 +169,5 @@ fn each_line(
         if begun.len() > LONGEST_LINE {
             read(&std::mem::take(&mut begun))?;
         }
-        let length = buffer.len();
-        text.consume(length);
     }
 }
