@@ -13,7 +13,7 @@ NATIVE := client/python/collsynth/_native.abi3.so
 
 build:
 	@scripts/install-packages $(BUILD_PACKAGES) $(RUN_PACKAGES)
-	@test -d target/release || echo "The first build compiles HiGHS too: about 25 minutes on two cores."
+	@test -d target/release || echo "The first build compiles HiGHS too: about 17 CPU minutes."
 	cargo build --release --locked --workspace --bins
 
 # Another machine: make demo TOPOLOGY=topo.txt GPUS=0,1,2,3
@@ -86,7 +86,7 @@ bench: build venv
 
 # The link makes client/python importable as it lies. `pip install` builds its own.
 debug-build:
-	@test -d target/debug || echo "The first build compiles HiGHS too: about 20 minutes on two cores."
+	@test -d target/debug || echo "The first build compiles HiGHS too: about 17 CPU minutes."
 	cargo build --locked --workspace
 	ln -sf $(CURDIR)/target/debug/libcollsynth_native.so $(NATIVE)
 
