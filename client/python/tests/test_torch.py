@@ -106,6 +106,15 @@ def test_the_flight_recorders_dumps_name_the_rank_that_is_behind(run, tmp_path):
         ]
 
 
+def test_traces_tell_roots_and_peers(run, tmp_path):
+    finished(STAND_IN, *TORCHRUN, SCRIPTS / "traced.py", tmp_path, SCRIPTS / "rooted.py")
+    profile = run(f"profile {tmp_path}")
+    roots = {need["collective"]: need["root"] for need in profile["needs"]}
+    assert roots == {"allreduce": None, "broadcast": 2, "reduce": 3}
+    pairs = {(pair["from"], pair["to"]): pair["bytes"] for pair in profile["matrices"][0]["pairs"]}
+    assert pairs[3, 1] == 40
+
+
 def test_from_a_profile_to_a_trained_model_and_the_operators_page(server, staged, run, tmp_path):
     finished(STAND_IN, *TORCHRUN, SCRIPTS / "traced.py", tmp_path / "traces", JOB, "ddp")
     warm = f"-t dgx1 --gpus 0-3 --warm --budget 0s --server {server}"

@@ -136,6 +136,10 @@ impl Call {
             duration_us: None,
         })
     }
+
+    pub fn lacks_root(&self) -> bool {
+        self.other.is_none() && matches!(self.op, Op::Collective(kind) if kind.has_root())
+    }
 }
 
 /// The power of two that a size rounds up to, as plans are made for. 0 stays 0.

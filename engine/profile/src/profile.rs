@@ -107,11 +107,12 @@ impl Profile {
         }
     }
 
-    /// The same for a call of PyTorch, whose ranks may have different sizes and be right.
+    /// The same for a call of PyTorch, whose ranks may have different sizes and be right. Roots are
+    /// left aside, since a kernel whose call came before the trace began names none.
     pub(crate) fn compare_pytorch(&mut self, member: usize, call: &Call) {
         let may_differ = call.op == Op::Collective(Kind::Alltoall) || call.parts != Parts::Equal;
         let size = if may_differ { 0 } else { call.size };
-        self.compare(member, &Call { size, ..*call });
+        self.compare(member, &Call { size, other: None, ..*call });
     }
 
     pub(crate) fn has_compared_all(&self) -> bool {

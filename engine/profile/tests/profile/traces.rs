@@ -147,6 +147,31 @@ fn a_groups_ranks_come_from_the_header_where_events_shorten_them_and_peers_are_t
 }
 
 #[test]
+fn calls_tell_their_roots_and_peers_and_the_rank_of_a_trace_without_a_header() {
+    let traces = [0, 1, 2].map(|rank| {
+        let call = |ts, name, named_rank, group: &str, size: u32| {
+            let more =
+                json!({ "Rank": named_rank, "Process Group Name": group, "Group size": size });
+            event("cpu_op", "record_param_comms", ts, with(figures(name, 6), more))
+        };
+        let mut events =
+            vec![call(0, "broadcast", 2, "0", 3), call(40, "all_reduce", rank, "0", 3)];
+        events.extend((rank == 1).then(|| call(20, "send", 0, "0", 3)));
+        events.extend((rank == 2).then(|| call(20, "all_reduce", 0, "1", 1)));
+        json!({ "traceEvents": events }).to_string()
+    });
+    let workload = workload(&traces);
+    let needs = workload.needs.iter().map(|it| (it.collective, it.root, it.calls));
+    assert_eq!(needs.sorted().collect_vec(), [("allreduce", None, 1), ("broadcast", Some(2), 1)]);
+    // The allreduce puts 32 bytes on each link of the ring, and the broadcast 24 on two.
+    assert_eq!(
+        pairs(&workload).into_iter().sorted().collect_vec(),
+        [(0, 1, 56), (1, 0, 24), (1, 2, 32), (2, 0, 56)]
+    );
+    assert!(workload.notes.iter().all(|note| !note.contains("PyTorch")), "{:?}", workload.notes);
+}
+
+#[test]
 fn a_damaged_event_costs_only_itself_wherever_it_stands() {
     let faults: [&[u8]; 6] = [b"a\"b", b"f(\"x\", {\"y\"})", b"\x01", b"a\nb", b"\xa8", b"C:\\x\\"];
     for (fault, place) in faults.into_iter().cartesian_product(0..4) {

@@ -113,9 +113,7 @@ fn count(profile: &mut Profile, member: usize, entries: &[&Entry]) {
         let ends_recorded_calls = before.is_some_and(|before| {
             !before.ends_batch() && before.collective_seq_id == entry.collective_seq_id
         });
-        let has_root =
-            call.is_some_and(|it| matches!(it.op, Op::Collective(kind) if kind.has_root()));
-        profile.notes.extend(has_root.then_some(NO_ROOTS));
+        profile.notes.extend(call.is_some_and(|it| it.lacks_root()).then_some(NO_ROOTS));
         match &call {
             Some(call) => profile.add(member, call),
             None if entry.ends_batch() && ends_recorded_calls => {}

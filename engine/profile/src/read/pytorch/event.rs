@@ -46,6 +46,9 @@ pub struct Arguments {
     pub group: Value,
     #[serde(rename = "Process Group Ranks")]
     pub group_ranks: Value,
+    /// A rank of the group: the call's root or peer if it has one, and otherwise the caller.
+    #[serde(rename = "Rank")]
+    pub rank: Value,
     /// These two are ranks of the job, not of the group.
     #[serde(rename = "Dst Rank")]
     pub destination: Value,

@@ -18,7 +18,7 @@ use crate::member::{Gpu, Member};
 use crate::{Profile, ReadError};
 
 pub const DUMP: &str = "flight recorder's dump";
-const NO_ROOTS: &str = "PyTorch's files name no roots, so they are taken to be rank 0.";
+const NO_ROOTS: &str = "Where PyTorch's files name no root, it is taken to be rank 0.";
 
 /// Without the marks that PyTorch's spellings differ in: `_all_gather_base` is `allgatherbase`.
 fn plain(name: &str) -> String {

@@ -15,6 +15,7 @@ use crate::call::{Call, MAX_COMMUNICATOR_RANKS, Op, Parts};
 use crate::member::{Class, Member};
 use crate::{Profile, ReadError};
 
+const DEFAULT_GROUP: &str = "0";
 const NO_SIZES: &str =
     "Some calls in a PyTorch trace lack their sizes: profile with record_shapes=True.";
 
@@ -27,7 +28,8 @@ pub fn read_trace(profile: &mut Profile, text: impl Read) -> Result<(), ReadErro
     trace.events.sort_by(|a, b| a.ts.total_cmp(&b.ts));
     let is_real =
         |info: &Info| info.rank < info.world_size && info.world_size <= MAX_COMMUNICATOR_RANKS;
-    let info = trace.info.take().filter(is_real).unwrap_or_else(|| {
+    let mut infos = trace.info.take().into_iter().chain(trace.events.iter().filter_map(info_in));
+    let info = infos.find(is_real).unwrap_or_else(|| {
         profile.notes.insert(
             "A PyTorch trace lacks `distributedInfo`, so its rank and the job's size are unknown.",
         );
@@ -45,6 +47,22 @@ pub fn read_trace(profile: &mut Profile, text: impl Read) -> Result<(), ReadErro
     let copies = trace.events.iter().filter(|event| event.view() == Some(View::Copy));
     copies.for_each(|event| count_copy(profile, event));
     Ok(())
+}
+
+/// A trace that began before `init_process_group` has no header that tells the rank. A call of the
+/// default group does.
+fn info_in(event: &Event) -> Option<Info> {
+    let names_caller = matches!(event.op()?, Op::Collective(kind) if !kind.has_root());
+    let (rank, world_size) = (rank_number(&event.args.rank)?, rank_number(&event.args.group_size)?);
+    (names_caller && event.args.group == DEFAULT_GROUP).then_some(Info {
+        rank,
+        world_size,
+        pg_config: Value::Null,
+    })
+}
+
+fn rank_number(value: &Value) -> Option<u32> {
+    whole_number(value)?.try_into().ok()
 }
 
 struct Counter<'a> {
@@ -70,7 +88,8 @@ impl<'a> Counter<'a> {
         let ranks =
             whole_number(&event.args.group_size).map_or(self.info.world_size, |size| size as u32);
         let size = event.size(op, ranks);
-        let Some(call) = Call::of_size(op, size.unwrap_or(0), None, ranks) else {
+        let other = rank_number(&event.args.rank).filter(|&rank| rank < ranks);
+        let Some(call) = Call::of_size(op, size.unwrap_or(0), other, ranks) else {
             self.profile.skipped_lines += 1;
             return Ok(());
         };
@@ -79,14 +98,12 @@ impl<'a> Counter<'a> {
             "A PyTorch trace names no groups, so its calls are taken to be of all ranks. \
              Its times are those on the CPU.",
         ));
-        self.profile
-            .notes
-            .extend(matches!(op, Op::Collective(kind) if kind.has_root()).then_some(NO_ROOTS));
+        self.profile.notes.extend(call.lacks_root().then_some(NO_ROOTS));
         let index = self.member(event, ranks)?;
         let member = &mut self.profile.members[index];
         // A kernel's name holds an algorithm, but NCCL runs any of them under that name.
         let call = Call {
-            other: peer(member, event, op),
+            other: call.other.or_else(|| peer(member, event, op)),
             parts: if is_in_pieces { Parts::Unlisted } else { add_parts(member, event, &call) },
             start_us: Some(timed.unwrap_or(event).ts + self.base_us),
             duration_us: timed.map(|timed| timed.dur),
@@ -98,7 +115,7 @@ impl<'a> Counter<'a> {
     }
 
     fn member(&mut self, event: &'a Event, ranks: u32) -> Result<usize, ReadError> {
-        let group = (event.args.group.as_str().unwrap_or("0"), ranks);
+        let group = (event.args.group.as_str().unwrap_or(DEFAULT_GROUP), ranks);
         if let Some(&member) = self.members.get(&group) {
             return Ok(member);
         }
@@ -115,7 +132,7 @@ impl<'a> Counter<'a> {
     }
 }
 
-/// A send's or a receive's, as a rank of the group.
+/// A send's or a receive's, as a rank of the group, where only its kernel tells it.
 fn peer(member: &Member, event: &Event, op: Op) -> Option<u32> {
     let job_rank = match op {
         Op::Send => event.args.destination.as_u64()?,
