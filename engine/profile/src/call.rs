@@ -42,6 +42,13 @@ impl Op {
         }
     }
 
+    pub fn has_root_or_peer(self) -> bool {
+        match self {
+            Op::Collective(kind) => kind.has_root(),
+            Op::Send | Op::Recv => true,
+        }
+    }
+
     /// NCCL's count is for one of this many parts.
     pub fn parts(self, ranks: u32) -> u64 {
         match self {
@@ -121,7 +128,7 @@ impl Call {
     }
 
     pub fn of_size(op: Op, size: u64, other: Option<u32>, ranks: u32) -> Option<Self> {
-        let other = other.filter(|_| !matches!(op, Op::Collective(kind) if !kind.has_root()));
+        let other = other.filter(|_| op.has_root_or_peer());
         let is_real = size <= MAX_BYTES
             && (1..=MAX_COMMUNICATOR_RANKS).contains(&ranks)
             && other.is_none_or(|other| other < ranks);

@@ -52,7 +52,7 @@ pub fn read_trace(profile: &mut Profile, text: impl Read) -> Result<(), ReadErro
 /// A trace that began before `init_process_group` has no header that tells the rank. A call of the
 /// default group does.
 fn info_in(event: &Event) -> Option<Info> {
-    let names_caller = matches!(event.op()?, Op::Collective(kind) if !kind.has_root());
+    let names_caller = !event.op()?.has_root_or_peer();
     let (rank, world_size) = (rank_number(&event.args.rank)?, rank_number(&event.args.group_size)?);
     (names_caller && event.args.group == DEFAULT_GROUP).then_some(Info {
         rank,
