@@ -6,6 +6,7 @@ import struct
 import threading
 import time
 from ctypes import byref, c_size_t, c_void_p
+from pathlib import Path
 
 from calls import (
     GLOBAL,
@@ -124,6 +125,18 @@ def data_parallel(tp, per_node=None, backwards=False):
     group = c_void_p()
     nccl.CommSplit(everyone, rank() % tp, -rank() if backwards else rank(), byref(group), None)
     return group
+
+
+def wait_for_all():
+    Path(f"done-{rank()}").touch()
+    while len(list(Path().glob("done-*"))) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.02)
+
+
+def leave_together(comm):
+    """Rank 0 has the hub of every group, so it must not end before they have all met."""
+    wait_for_all()
+    nccl.CommDestroy(comm)
 
 
 def shared_id(name):
@@ -296,9 +309,27 @@ def children(colors):
     parent, child = world(), c_void_p()
     nccl.CommSplit(parent, colors[rank()], -rank(), byref(child), None)
     sums(child, [1000])
-    nccl.CommDestroy(child)
-    # Rank 0 has the hub of every child, so it must not end before they have met.
+    leave_together(child)
     sums(parent, [1000])
+
+
+def data_parallel_sums(tp):
+    comm = data_parallel(tp)
+    sums(comm, [1000])
+    leave_together(comm)
+
+
+def child_that_outlives_rank_0():
+    parent, child = world(), c_void_p()
+    nccl.CommSplit(parent, int(rank() > 0), rank(), byref(child), None)
+    pid = from_rank_0("pid", lambda: str(os.getpid()).encode()).decode()
+    if rank() > 0:
+        sums(child, [1000])
+    wait_for_all()
+    if rank() > 0:
+        while Path("/proc", pid).exists():
+            time.sleep(0.02)
+        sums(child, [9000] * 3 + [1000])
 
 
 def sums_of_several_tiles(kind, mebibytes):

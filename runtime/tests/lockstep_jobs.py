@@ -8,7 +8,7 @@ from ctypes import byref, c_uint64
 from pathlib import Path
 
 from calls import asked, cu, nccl, new_stream, rank, refused, replayed, split
-from jobs import AVERAGE, KINDS, MAX, SUM, Collective, data_parallel
+from jobs import AVERAGE, KINDS, MAX, SUM, Collective, data_parallel, leave_together
 
 INVALID_USAGE = 5
 
@@ -23,14 +23,6 @@ class Tied(Collective):
     def values(self, of):
         first = 3 * (7 * of + 100 * self.group + self.seed)
         return [first + 3 * (at % 251) for at in range(self.inputs * self.count)]
-
-
-def leave_together(comm):
-    """Rank 0 has the hub."""
-    Path(f"done-{rank()}").touch()
-    while len(list(Path().glob("done-*"))) < int(os.environ["WORLD_SIZE"]):
-        time.sleep(0.02)
-    nccl.CommDestroy(comm)
 
 
 def every_tied_collective(tp, per_node):

@@ -92,7 +92,7 @@ def test_nodes_that_have_different_groups_share_the_plans_of_those_that_span_the
     needs = "--need tp:allreduce:1K..8K --need dp:allreduce:1K..8K"
     created = service()(f"job create both --ranks a,b,c:0-1 --tp 2 {needs} --prefer-plans")
     folders = {node: tmp_path / node / "jobs/both" for node in "abc"}
-    outcome = job("sums(data_parallel(2), [1000])", "aabbcc", COLLSYNTH_JOB_DIR=folders)
+    outcome = job("data_parallel_sums(2)", "aabbcc", COLLSYNTH_JOB_DIR=folders)
     assert (outcome.count("on_plan"), outcome.warnings) == (6, [])
     bound = {it["plan"]["id"] for it in created["bindings"] if it["set"] == "dp"}
     assert {row["plan_id"] for row in outcome.rows} <= bound

@@ -185,7 +185,8 @@ fn miss(Question { comm, class, number, is_tied, .. }: &Question, reason: &'stat
     }
 }
 
-const MISSED: &str = "the ranks did not all come to the race in time";
+/// The hub ends with its process, which may be no rank of this communicator.
+const MISSED: &str = "a rank was late for the race, or a process of the job has ended";
 
 /// Waits for the work before the call, which would disturb the race.
 unsafe fn is_due(question: &Question) -> bool {
