@@ -1,5 +1,9 @@
 //! What a release has stored must open in every later one. Never edit a sample: add another.
 
+use std::path::Path;
+
+use serde_json::{Value, json};
+
 use crate::postgres::Postgres;
 use crate::support::*;
 
@@ -24,7 +28,7 @@ fn plan_files_of_every_format_are_checked_exported_and_run() {
             assert!(output.status.success(), "{output:?}");
         }
         let shown = collsynth(&format!("show {plan} --json")).output().unwrap().stdout;
-        let shown: serde_json::Value = serde_json::from_slice(&shown).unwrap();
+        let shown: Value = serde_json::from_slice(&shown).unwrap();
         assert_eq!((&shown["collective"], &shown["ranks"]), (&collective.into(), &3.into()));
         assert_eq!(shown["runtime"], "agent");
     }
@@ -120,4 +124,54 @@ async fn a_database_of_schema_4_and_its_staged_job_go_on_working() {
     // The ban reaches the copy at the next size, though nobody asks for its own.
     until(async || !server.run("show 0fab7f38").status.success()).await;
     assert!(server.refusal("show 0fab7f38", 2).contains("it hung"));
+}
+
+fn json_in(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn a_topology_keeps_every_field() {
+    let (sample, folder) = ("tests/samples/topology-0.1.json", tempfile::tempdir().unwrap());
+    let copy = folder.path().join("copy.json");
+    let output = collsynth(&format!("topology {sample} -o")).arg(&copy).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(json_in(copy), json_in(sample));
+}
+
+#[test]
+fn a_recording_keeps_every_call() {
+    let output = collsynth("profile tests/samples/recording-1.jsonl --json").output().unwrap();
+    let profile: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let totals = profile["operations"].as_array().unwrap().iter();
+    let totals = Value::from_iter(totals.map(|it| json!([it["collective"], it["bytes"]])));
+    assert_eq!(totals, json!([["allreduce", 3 << 20], ["recv", 4096], ["send", 4096]]));
+    assert_eq!(profile["communicators"][0]["mean_us_by_rank"]["1"], 30.0);
+}
+
+#[tokio::test]
+async fn a_profile_gives_a_job_its_needs() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "");
+    let _agent = Agent::start(&server.url, "node", "-t ring:3").await;
+    let flags = "--ranks node:0-2 --profile tests/samples/profile-0.1.json --budget 0s";
+    let job = server.json(&format!("job create profiled {flags}"));
+    let need = |it: &Value| json!([it["collective"], it["root"], it["min_size"], it["max_size"]]);
+    let needs = Value::from_iter(job["bindings"].as_array().unwrap().iter().map(need));
+    assert_eq!(needs, json!([["allreduce", null, 8193, 16384], ["broadcast", 1, 513, 1024]]));
+}
+
+#[test]
+fn a_cache_file_keeps_its_pin_and_its_ban() {
+    let postgres = Postgres::start();
+    let server = Server::on(&postgres, "");
+    server.json("cache import tests/samples/cache-1.cache");
+    let pinned = server.json("plan allreduce -t ring:3 -s 1K --budget 0s");
+    assert!(pinned["id"].as_str().unwrap().starts_with("866b1856"));
+    assert_eq!(server.json("cache list --pinned")["entries"][0]["plan"]["id"], pinned["id"]);
+    assert!(
+        server
+            .refusal("show ffa7a25f81453df9007de110fd1ca8664f1dbadd7f6e031385383cc24bf32c54", 2)
+            .contains("it hung")
+    );
 }
