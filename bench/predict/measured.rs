@@ -65,6 +65,10 @@ pub fn errors(rows: &[Row], predicted_us: impl Fn(&Row) -> Option<f64>) -> Error
     let error = |row: &Row| Some((predicted_us(row)? / row.measured_us - 1.0).abs());
     let mut errors: Vec<f64> = rows.iter().filter_map(error).collect();
     errors.sort_by(f64::total_cmp);
-    let at = |share: f64| errors[(share * errors.len() as f64).ceil() as usize - 1];
-    Errors { rows: errors.len(), median: at(0.5), ninetieth: at(0.9), worst: at(1.0) }
+    let [median, ninetieth, worst] = [0.5, 0.9, 1.0].map(|share| percentile(&errors, share));
+    Errors { rows: errors.len(), median, ninetieth, worst }
+}
+
+pub fn percentile(sorted: &[f64], share: f64) -> f64 {
+    sorted[((share * sorted.len() as f64) as usize).min(sorted.len() - 1)]
 }

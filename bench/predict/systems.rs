@@ -8,7 +8,7 @@ use collsynth_topology::{Options, load, parse_bandwidth, parse_gpus};
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::measured::Row;
+use crate::measured::{Row, percentile};
 
 pub struct System {
     pub name: String,
@@ -76,8 +76,7 @@ pub fn spread<'a>(misses: impl Iterator<Item = &'a Miss> + Clone) -> [Option<[f6
     std::array::from_fn(|band| {
         let in_band = misses.clone().filter(|miss| MachineKind::band(miss.size) == band);
         let errors = in_band.map(|miss| miss.error.abs()).sorted_by(f64::total_cmp).collect_vec();
-        (!errors.is_empty())
-            .then(|| [0.5, 0.9].map(|at| errors[(at * errors.len() as f64) as usize]))
+        (!errors.is_empty()).then(|| [0.5, 0.9].map(|share| percentile(&errors, share)))
     })
 }
 

@@ -85,8 +85,7 @@ impl<'a> Counter<'a> {
             }
             return Ok(());
         };
-        let ranks =
-            whole_number(&event.args.group_size).map_or(self.info.world_size, |size| size as u32);
+        let ranks = rank_number(&event.args.group_size).unwrap_or(self.info.world_size);
         let size = event.size(op, ranks);
         let other = rank_number(&event.args.rank).filter(|&rank| rank < ranks);
         let Some(call) = Call::of_size(op, size.unwrap_or(0), other, ranks) else {
