@@ -127,9 +127,11 @@ impl Database {
 /// Refuses a standby, which a name may still lead to during a failover.
 async fn prepare(connection: &mut PgConnection) -> sqlx::Result<()> {
     // A process that freezes inside a transaction must not keep its entry locked.
+    // Compiling a long query takes Postgres far longer than running it, and holds the connection.
     let setup = sqlx::query_scalar(
         "select current_setting('transaction_read_only')::boolean,
-            set_config('idle_in_transaction_session_timeout', '15s', false)",
+            set_config('idle_in_transaction_session_timeout', '15s', false),
+            set_config('jit', 'off', false)",
     );
     if setup.fetch_one(connection).await? {
         sleep(PROBE_PAUSE / 4).await;
