@@ -309,7 +309,8 @@ def children(colors):
     parent, child = world(), c_void_p()
     nccl.CommSplit(parent, colors[rank()], -rank(), byref(child), None)
     sums(child, [1000])
-    leave_together(child)
+    nccl.CommDestroy(child)
+    # Rank 0 has the hub of every child, so it must not end before they have met.
     sums(parent, [1000])
 
 

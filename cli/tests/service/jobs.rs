@@ -15,7 +15,7 @@ use crate::support::*;
 /// Each group's ranks, with each of its staged plans.
 fn staged(agent: &Agent, job: &str) -> Vec<(Vec<usize>, Verified<Plan>)> {
     let read = |name: &str| std::fs::read(agent.job_folder(job).join(name)).unwrap();
-    let index: Value = serde_json::from_slice(&read("job.json")).unwrap();
+    let index = agent.index(job);
     let plans = index["groups"].as_array().unwrap().iter().flat_map(|group| {
         let ranks: Vec<usize> = serde_json::from_value(group["ranks"].clone()).unwrap();
         let files =

@@ -1,7 +1,5 @@
 //! What a release has stored must open in every later one. Never edit a sample: add another.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
 use crate::postgres::Postgres;
@@ -124,10 +122,6 @@ async fn a_database_of_schema_4_and_its_staged_job_go_on_working() {
     // The ban reaches the copy at the next size, though nobody asks for its own.
     until(async || !server.run("show 0fab7f38").status.success()).await;
     assert!(server.refusal("show 0fab7f38", 2).contains("it hung"));
-}
-
-fn json_in(path: impl AsRef<Path>) -> Value {
-    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
 
 #[test]

@@ -191,13 +191,16 @@ impl Agent {
     }
 
     pub fn index(&self, job: &str) -> Value {
-        serde_json::from_slice(&std::fs::read(self.job_folder(job).join("job.json")).unwrap())
-            .unwrap()
+        json_in(self.job_folder(job).join("job.json"))
     }
 
     pub fn job_folder(&self, job: &str) -> PathBuf {
         self.folder.path().join("jobs").join(job)
     }
+}
+
+pub fn json_in(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
 
 /// With one need, which gets a plan.
